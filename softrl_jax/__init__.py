@@ -1,0 +1,1 @@
+"""RL post-training in JAX for when pass/fail rewards are too sparse."""

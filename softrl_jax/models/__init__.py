@@ -1,0 +1,1 @@
+"""The decoder, its trunk-and-branch attention, LoRA, and Hugging Face import and export."""

@@ -1,0 +1,1 @@
+"""Losses and reward arithmetic: arrays in, arrays out."""

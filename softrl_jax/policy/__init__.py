@@ -1,0 +1,1 @@
+"""Sampling and log-probabilities, for any model."""

@@ -1,0 +1,1 @@
+"""Each experiment's wiring and default config."""

@@ -1,0 +1,1 @@
+"""Tasks: their data, rules and exact rewards."""

@@ -1,0 +1,1 @@
+"""State, steps, the one loop, the mesh, and the run folder."""

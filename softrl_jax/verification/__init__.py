@@ -1,0 +1,1 @@
+"""Checklists, verifiers, and the tools that say whether to trust them."""
