@@ -7,3 +7,15 @@ class UserError(Exception):
 
 class StopTraining(UserError):
     """Training cannot go on, but the weights are sound: the loop saves a checkpoint before it stops."""
+
+
+class Diverged(UserError):
+    """The loss or the weights are no longer sound. The loop saves nothing more."""
+
+
+class Interrupted(UserError):
+    """A signal ended training, after a checkpoint."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.signal_number = signal_number

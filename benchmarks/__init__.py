@@ -1,0 +1,1 @@
+"""Timings, taken through the interfaces that users call."""

@@ -1,0 +1,92 @@
+"""Time one whole GRPO step: sampling, the reference pass, and a full AdamW update, with random weights and rewards."""
+
+import dataclasses
+import time
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import tokenizers
+import transformers
+
+from benchmarks.workloads import BETA, STEPS, WORKLOADS, Workload, report
+from softrl_jax import cli
+from softrl_jax.mesh import build_sharded, make_mesh
+from softrl_jax.models.architectures import translate
+from softrl_jax.policy.chat import Chat
+from softrl_jax.policy.language_model import LanguageModel
+from softrl_jax.policy.padding import pad_left
+from softrl_jax.recipes import settings, wiring
+from softrl_jax.training.device_phase import Job, device_phase
+from softrl_jax.training.learner import Fixed
+from softrl_jax.training.puzzle_steps import Batch, GrpoStep, Player
+from softrl_jax.training.text_steps import Judged, Round, TextStep, for_inference
+
+
+@dataclasses.dataclass(frozen=True)
+class _ThreeTokensACell:
+    spelling = np.zeros((1, 1, 3))
+
+
+def _random_rewards(spelling: Any, answers: jax.Array, *puzzle: Any) -> jax.Array:
+    return jax.random.uniform(jax.random.key(answers.sum()), (*answers.shape[:2], 2))
+
+
+def random_model(workload: Workload) -> tuple[LanguageModel, Any]:
+    architecture, mesh = translate(transformers.AutoConfig.for_model(**workload.model)), make_mesh()
+    words = tokenizers.models.WordLevel({f"t{index}": index for index in range(architecture.vocab_size)})
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words))
+    model = wiring.decoder(architecture, mesh, "bfloat16")
+    variables = build_sharded(mesh, model.random_variables, jax.random.key(0))
+    return LanguageModel(model, Chat(tokenizer, tuple(range(workload.stop_ids))), mesh), variables
+
+
+def stepper(workload: Workload) -> tuple[Any, Any]:
+    """The `advance` that the training loop would call, and its first state."""
+    from ml_collections import ConfigDict
+
+    rng, (policy, variables) = np.random.default_rng(0), random_model(workload)
+    grpo = ConfigDict(settings.grpo(STEPS, workload.prompts, 1e-6, beta=BETA))
+    learner = wiring.learner(policy.model, grpo, workload.new_tokens)
+    fixed = Fixed({}, for_inference(policy.model, {}, variables))
+    fixed = jax.tree.map(jnp.copy, fixed)
+    state = build_sharded(policy.mesh, learner.optimizer.init, variables, np.ones(2, np.float32))
+    shortest, longest = workload.prompt_tokens
+    lengths = rng.integers(shortest, longest + 1, 16 * workload.prompts)
+    prompts = [rng.integers(workload.stop_ids, policy.model.config.vocab_size, size).tolist() for size in lengths]
+
+    def indices_at(step: int) -> np.ndarray:
+        return np.arange(workload.prompts) + step % 16 * workload.prompts
+
+    if workload.model["model_type"] != "gpt2":
+
+        def judge(samples: Round) -> Judged:
+            return Judged(rng.random(samples.ids.shape[:2]), {})
+
+        return TextStep(policy, learner, fixed, prompts, indices_at, workload.group_size, 0, judge), state
+
+    ids, cells = pad_left(prompts, len(prompts), longest), np.zeros((workload.prompts, workload.new_tokens // 3), int)
+    task: Any = _ThreeTokensACell()
+    step = GrpoStep(Player(policy.model, task, _random_rewards), workload.group_size, 0, False, learner, 0.99, 0)
+    job = Job(step, state, fixed, lambda step: Batch(ids[indices_at(step)], cells, cells))
+    phase, state = device_phase(
+        [job], Batch(None, None, None), policy.mesh, 1, name="", steps=STEPS, checkpoint_every=0
+    )
+    return phase.advance, state
+
+
+def main() -> None:
+    flags = cli.parser(__doc__)
+    flags.add_argument("workload", choices=list(WORKLOADS))
+    advance, state = stepper(WORKLOADS[flags.parse_args().workload])
+    ends = []
+    for step in range(STEPS):
+        state, metrics = jax.block_until_ready(advance(state, step, step + 1))
+        ends.append(time.perf_counter())
+        print({name: round(float(value), 3) for name, value in metrics.items() if name.endswith(("seconds", "length"))})
+    report(ends, (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use"))
+
+
+if __name__ == "__main__":
+    cli.run(main)

@@ -1,0 +1,48 @@
+"""The benchmarks' shapes, and the timing of a step. The peers' scripts read this too, so it imports no JAX."""
+
+import json
+import resource
+import statistics
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+BETA = 0.04
+STEPS = 5  # The first compiles, and is not counted.
+
+
+class Workload(NamedTuple):
+    model: dict[str, Any]  # Arguments of `transformers.AutoConfig.for_model`.
+    prompts: int
+    prompt_tokens: tuple[int, int]  # Uniform, both ends included.
+    new_tokens: int
+    group_size: int = 8
+    stop_ids: int = 0  # Ids that end a completion. Random weights draw each with probability 1 / vocabulary.
+
+
+def _llama(layers: int, width: int, mlp_width: int, heads: int, kv_heads: int) -> dict[str, Any]:
+    sizes = {"num_hidden_layers": layers, "hidden_size": width, "intermediate_size": mlp_width, "vocab_size": 49152}
+    attention = {"num_attention_heads": heads, "num_key_value_heads": kv_heads}
+    return {"model_type": "llama", "tie_word_embeddings": True, **sizes, **attention}
+
+
+_GPT2 = {"model_type": "gpt2", "vocab_size": 32, "n_layer": 4, "n_head": 4, "n_embd": 256, "n_positions": 512}
+_SMOL = _llama(30, 576, 1536, 9, 3)
+WORKLOADS = {
+    "zebra": Workload(_GPT2, 16, (60, 140), 27),
+    "smol": Workload(_SMOL, 2, (96, 96), 64),
+    "zebra_groups_of_4": Workload(_GPT2, 32, (60, 140), 27, group_size=4),
+    "smol_groups_of_4": Workload(_SMOL, 4, (96, 96), 64, group_size=4),
+    # Geometric lengths with a mean of 80, so that about half of the steps have a completion at the limit.
+    "smol_varied": Workload(_SMOL, 2, (32, 32), 256, stop_ids=614),
+    # These are sized for an 80 GB accelerator.
+    "zebra_large": Workload(_GPT2, 512, (60, 140), 27),
+    "smol_large": Workload(_SMOL, 32, (96, 96), 64),
+    "1.7b": Workload(_llama(24, 2048, 8192, 32, 32), 1, (512, 512), 512),
+}
+
+
+def report(step_ends: Sequence[float], device_bytes: int | None = None) -> None:
+    """Prints the line that every benchmark of a step ends with. Memory is the accelerator's, or else the process's."""
+    seconds = [end - start for start, end in zip(step_ends, step_ends[1:], strict=False)]
+    peak = device_bytes or 1000 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    print(json.dumps({"seconds_per_step": statistics.median(seconds), "peak_gb": peak / 1e9, "seconds": seconds}))

@@ -1,0 +1,1 @@
+"""Configs: each changes a few of a recipe's defaults."""

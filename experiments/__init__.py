@@ -1,0 +1,1 @@
+"""Commands: each parses flags and calls a recipe."""

@@ -1,0 +1,111 @@
+"""The device mesh, and where each array lives on it."""
+
+import math
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+from softrl_jax.errors import StopTraining, UserError
+
+AXES = ("sweep", "data", "fsdp", "tensor")
+BATCH_AXES = ("data", "fsdp")
+_SPLIT_BY_INPUT = {"out", "down"}  # These sum over what the matrix before them split, as in Megatron.
+
+Mesh = Any  # A `jax.sharding.Mesh`, or an `AbstractMesh` when planning.
+
+
+def mesh_shape(devices: int, fsdp: int = 1, tensor: int = 1, sweep: int = 1) -> tuple[int, ...]:
+    """The devices that the other axes leave over are data-parallel. fsdp = -1 takes all of them instead."""
+    if fsdp == -1:
+        fsdp = max(devices // (tensor * sweep), 1)
+    if devices % (fsdp * tensor * sweep):
+        raise UserError(f"mesh.fsdp x mesh.tensor is {fsdp} x {tensor}, which does not divide the {devices} device(s)")
+    return sweep, devices // (fsdp * tensor * sweep), fsdp, tensor
+
+
+def make_mesh(fsdp: int = 1, tensor: int = 1, sweep: int = 1) -> Mesh:
+    shape = mesh_shape(jax.device_count(), fsdp, tensor, sweep)
+    # Not `jax.make_mesh`, which refuses devices that span slices, as the GPUs of several hosts do.
+    from jax.experimental.mesh_utils import create_device_mesh
+
+    return jax.sharding.Mesh(create_device_mesh(shape), AXES, axis_types=(AxisType.Auto,) * len(AXES))
+
+
+def batch_shards(mesh: Mesh) -> int:
+    return math.prod(mesh.shape[axis] for axis in BATCH_AXES)
+
+
+def batch_sharding(mesh: Mesh, *leading: str | None) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec(*leading, BATCH_AXES))
+
+
+def weight_shardings(mesh: Mesh, tree: Any, stacked: bool = False) -> Any:
+    """Shardings for weights, or for anything that holds arrays under their names, such as optimiser state.
+
+    With `stacked`, each array has a first axis of sweep members.
+    """
+
+    def sharding(path: Any, leaf: Any) -> NamedSharding:
+        shape, axes = leaf.shape[stacked:], list[str | None]()
+        if len(shape) == 2:
+            by_input = _SPLIT_BY_INPUT & {getattr(part, "key", None) for part in path}
+            wanted = ("fsdp", "tensor") if by_input else ("tensor", "fsdp")
+            axes = [None if size % mesh.shape[axis] else axis for size, axis in zip(shape, wanted, strict=True)]
+        return NamedSharding(mesh, PartitionSpec(*["sweep"] * stacked, *axes))
+
+    return jax.tree.map_with_path(sharding, tree)
+
+
+def build_sharded(mesh: Mesh, build: Callable[..., Any], *arguments: Any, stacked: bool = False) -> Any:
+    """Runs `build` so that the weights it returns are born in their shards."""
+    shardings = weight_shardings(mesh, jax.eval_shape(build, *arguments), stacked)
+    return jax.jit(build, out_shardings=shardings)(*arguments)
+
+
+def to_devices(tree: Any, sharding: NamedSharding) -> Any:
+    """Places arrays that every host holds whole. Each host uploads only its own shards."""
+
+    def place(leaf: Any) -> jax.Array:
+        array = np.asarray(leaf)
+        return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+
+    return jax.tree.map(place, tree)
+
+
+def to_host(tree: Any) -> Any:
+    """Whole NumPy arrays, on every host."""
+
+    def fetch(leaf: Any) -> np.ndarray:
+        spread = isinstance(leaf, jax.Array) and not leaf.is_fully_addressable
+        return np.asarray(multihost_utils.process_allgather(leaf, tiled=True) if spread else leaf)
+
+    return jax.tree.map(fetch, tree)
+
+
+def share_work(work: Callable[[slice], list[Any]], count: int) -> list[Any]:
+    """Each host does `work` on its slice of `count` items, and all get every result. A stop on one stops all."""
+    if jax.process_count() == 1:
+        return work(own_share(count))
+    try:
+        mine: Any = work(own_share(count))
+    except StopTraining as error:
+        mine = StopTraining(str(error))
+    payload = np.frombuffer(pickle.dumps(mine), np.uint8)
+    # A power of two, so that few shapes are compiled. Unpickling ignores the padding.
+    size = 1 << int(multihost_utils.process_allgather(np.int32(len(payload))).max()).bit_length()
+    results = []
+    for part in multihost_utils.process_allgather(np.pad(payload, (0, size - len(payload)))):
+        if isinstance(theirs := pickle.loads(part.tobytes()), StopTraining):
+            raise theirs
+        results += theirs
+    return results
+
+
+def own_share(count: int) -> slice:
+    index, hosts = jax.process_index(), jax.process_count()
+    return slice(count * index // hosts, count * (index + 1) // hosts)

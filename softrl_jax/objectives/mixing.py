@@ -1,0 +1,31 @@
+"""Several rewards into one. Components are [B, G, C], with NaN where one is missing."""
+
+import jax
+import jax.numpy as jnp
+
+from softrl_jax.objectives.grpo import advantages
+
+
+def bootstrapped_scales(components: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """1 / |mean| of each component [C], and whether that mean was raised to its floor of 1 / samples.
+
+    The magnitude keeps a penalty, whose mean is negative, a penalty.
+    """
+    known = jnp.isfinite(components)
+    samples = jnp.maximum(known.sum((0, 1)), 1)
+    means = jnp.abs(jnp.where(known, components, 0).sum((0, 1))) / samples
+    return 1 / jnp.maximum(means, 1 / samples), means < 1 / samples
+
+
+def mix(components: jax.Array, weights: jax.Array, normalize_each: bool = False) -> jax.Array:
+    """Σ weight · component, [B, G].
+
+    A component missing for a whole group does not apply to that prompt, and is left out. One missing for part of a
+    group makes those completions' rewards missing: counting it as 0 would rank them on nothing.
+    """
+    known = jnp.isfinite(components)
+    applies = known.any(1, keepdims=True) & (weights != 0)
+    if normalize_each:
+        components = jax.vmap(advantages, -1, -1)(components)
+    total = jnp.where(known, components * weights, 0).sum(-1)
+    return jnp.where((applies & ~known).any(-1) | ~applies.any(-1), jnp.nan, total)

@@ -1,0 +1,87 @@
+"""Ragged token lists into arrays of a few fixed shapes, since each shape is compiled once. All on the host."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from softrl_jax.models.attention import PAD, Span, Tree
+from softrl_jax.policy.sampler import Prompts
+from softrl_jax.policy.scoring import Sequences
+
+Ids = Sequence[int]
+_WORTH_PACKING = 256  # Branch tokens a trunk. Below it, another compilation would cost more than it saves.
+
+
+def bucket(size: int, smallest: int = 16, limit: int | None = None) -> int:
+    """The next of ..., 16, 24, 32, 48, 64, ..., or `limit` if that is less."""
+    power = 1 << (max(size, smallest) - 1).bit_length()
+    rounded = power * 3 // 4 if power * 3 // 4 >= max(size, smallest) else power
+    return rounded if limit is None else min(rounded, max(limit, size))
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def pad_left(rows: Sequence[Ids], count: int, width: int) -> np.ndarray:
+    """[count, width]. Rows past those given are all padding."""
+    array = np.full((count, width), PAD, np.int32)
+    for target, row in zip(array, rows, strict=False):
+        target[width - len(row) :] = row
+    return array
+
+
+def pad_right(rows: Sequence[Ids], count: int, width: int) -> np.ndarray:
+    return pad_left([row[::-1] for row in rows], count, width)[:, ::-1]
+
+
+def forked(families: Sequence[Sequence[Ids]], count: int, rows: int) -> Prompts:
+    """Each family of sequences as the prefix that they share, and what is left of each: at least its last token."""
+    trunks, stems = [], []
+    for family in families:
+        # What the lexically first and last sequences share, all share.
+        first, last, room = min(family), max(family), min(map(len, family)) - 1
+        shared = next((index for index in range(room) if first[index] != last[index]), room)
+        trunks.append(first[:shared])
+        stems += [ids[shared:] for ids in family] + [[]] * (rows - len(family))
+    stem_array = pad_left(stems, count * rows, bucket(max(map(len, stems), default=1), smallest=4))
+    return Prompts(
+        pad_left(trunks, count, bucket(max(map(len, trunks), default=1))), stem_array.reshape(count, rows, -1)
+    )
+
+
+def packed(prompts: Prompts, completions: np.ndarray) -> Sequences:
+    """As `Sequences.unpacked`, but short completions share a row, so a pass costs what the real tokens cost.
+
+    T may shrink: `slots` is [B, G, T'], with T' no less than the longest completion.
+    """
+    count, group, limit = completions.shape
+    lengths = (completions != PAD).sum(-1)
+    width = bucket(int(lengths.max()), -(-_WORTH_PACKING // group), limit)
+    starts = np.zeros_like(lengths)
+    for trunk, sizes in enumerate(lengths):
+        used = np.zeros(group, int)
+        for branch in np.argsort(-sizes, kind="stable"):  # First fit, longest first.
+            row = int((used + sizes[branch] <= width).argmax())
+            starts[trunk, branch] = row * width + used[row]
+            used[row] += sizes[branch]
+    rows = bucket(int(starts.max()) // width + 1, -(-_WORTH_PACKING // width), group)
+
+    completions = completions[..., :width]
+    trunk, branch, offset = np.nonzero(completions != PAD)
+    places = starts[trunk, branch] + offset
+    slots = np.full(completions.shape, PAD, np.int32)
+    slots[trunk, branch, offset] = places
+
+    def laid_out(values: np.ndarray, empty: int) -> np.ndarray:
+        array = np.full((count, rows * width), empty, np.int32)
+        array[trunk, places] = values
+        return array.reshape(count, rows, width)
+
+    inputs = np.concatenate([prompts.stems, completions[..., :-1]], -1)[trunk, branch, offset]
+    real = (prompts.trunk != PAD).astype(np.int32)
+    tree = Tree(
+        Span(prompts.trunk, (real.cumsum(-1) - real).astype(np.int32), real),
+        Span(laid_out(inputs, PAD), laid_out(real.sum(-1)[trunk] + offset, 0), laid_out(branch + 1, 0)),
+    )
+    return Sequences(tree, laid_out(completions[trunk, branch, offset], PAD).reshape(count, -1), slots)

@@ -1,0 +1,59 @@
+"""The puzzle recipe's defaults. docs/config.md explains each key."""
+
+from ml_collections import ConfigDict
+
+from softrl_jax.errors import UserError
+from softrl_jax.recipes import settings
+
+_SMALL = {
+    "puzzles.encoding": "compact",
+    "puzzles.max_clues": 8,
+    "puzzles.train": 500_000,
+    "puzzles.validation": 1024,
+    "puzzles.test": 4096,
+    "model.layers": 3,
+    "model.width": 64,
+    "model.max_length": 64,
+    "sft.steps": 5000,
+    "sft.batch_size": 128,
+    "sft.learning_rate": 6e-3,
+    "grpo.steps": 600,
+    "grpo.prompts": 32,
+    "grpo.learning_rate": 2e-4,
+    "evaluate_every": 200,
+}
+
+
+def defaults(size: str = "") -> ConfigDict:
+    """The paper's size, or "small" for 2 CPU cores."""
+    config = ConfigDict(
+        {
+            **settings.common("puzzles"),
+            "log_every": 20,
+            "evaluate_every": 500,
+            "puzzles": {
+                "task": "zebra",
+                "size": "3x3",
+                "encoding": "shah",
+                "max_clues": 12,
+                "seed": 0,
+                "train": 2_000_000,
+                "validation": 2048,
+                "test": 8192,
+                "train_file": "",
+                "test_file": "",
+            },
+            "model": {"layers": 4, "heads": 4, "width": 256, "max_length": 512},
+            "sft": {
+                "steps": 10_000,
+                "batch_size": 256,
+                "order": "random",
+                **settings.optimizer(2e-3, optimizer="muon", weight_decay=0.01, warmup_steps=100),
+            },
+            "grpo": settings.grpo(1500, 128, 5e-5, warmup_steps=20),
+            "reward": {"solve_weight": 0.99, "refresh_every": 0, "normalize_each": False},
+        }
+    ).lock()
+    if size not in ("", "small"):
+        raise UserError(f"a config's size is :small or nothing, not :{size}")
+    return settings.change(config, _SMALL) if size else config

@@ -1,0 +1,132 @@
+"""What the recipes' configs have in common, and the checks on their values. Nothing here is slow to import."""
+
+import difflib
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from softrl_jax.errors import UserError
+
+# By the last parts of a key's name.
+_CHOICES = {
+    "dtype": ("bfloat16", "float32"),
+    "optimizer": ("adamw", "muon"),
+    "scale": ("group", "batch", "none"),
+    "average": ("token", "sequence", "constant"),
+    "ratio": ("token", "sequence"),
+    "sft.order": ("random", "solver"),
+    "encoding": ("shah", "compact"),
+    "puzzles.task": ("zebra", "sudoku"),
+    "verifier.kind": ("local", "remote", "oracle", "self"),
+    "verifier.mode": ("direct", "reasoned"),
+    "checklists.source": ("auto", "rules", "file"),
+    "item_score": ("pass", "votes", "probability"),
+    "penalty": ("probability", "log"),
+}
+_FRACTIONS = ("solve_weight", "top_p", "flip_rate", "partial_credit", "threshold", "share", "_above", "_below")
+_POSITIVE = (
+    *("batch_size", "prompts", "micro_batches", "updates_per_batch", "log_every", "tensor", "votes", "top_p"),
+    *("grpo.temperature", "max_grad_norm", "tokens", "layers", "width", "heads", "max_length", "samples"),
+    *("puzzles.train", "puzzles.validation", "puzzles.test", "concurrency"),
+)
+
+
+def common(recipe: str) -> dict[str, Any]:
+    return {
+        "recipe": recipe,
+        "seed": 0,
+        "dtype": "bfloat16",
+        "remat": False,
+        "mesh": {"fsdp": 1, "tensor": 1},
+        "checkpoint_every": 500,
+        "cache_dir": "",
+        "profile": False,
+    }
+
+
+def optimizer(learning_rate: float, **changes: Any) -> dict[str, Any]:
+    settings = {"optimizer": "adamw", "weight_decay": 0.0, "max_grad_norm": 1.0, "warmup_steps": 0, "micro_batches": 1}
+    return {"learning_rate": learning_rate, **settings, **changes}
+
+
+def grpo(steps: int, prompts: int, learning_rate: float, **changes: Any) -> dict[str, Any]:
+    return {
+        "steps": steps,
+        "prompts": prompts,
+        "group_size": 8,
+        "temperature": 1.0,
+        "top_p": 1.0,
+        "top_k": 0,
+        "beta": 0.0,
+        "clip_low": 0.2,
+        "clip_high": 0.2,
+        "scale": "group",
+        "average": "token",
+        "ratio": "token",
+        "updates_per_batch": 1,
+        **optimizer(learning_rate),
+        **changes,
+    }
+
+
+def flatten(config: ConfigDict, prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in config.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, ConfigDict) else {prefix + key: value}
+    return flat
+
+
+def require_key(config: ConfigDict, key: str) -> Any:
+    flat = flatten(config)
+    if key not in flat:
+        close = difflib.get_close_matches(key, list(flat), 1)
+        raise UserError(f"unknown config key '{key}'" + "".join(f"; did you mean '{name}'?" for name in close))
+    return flat[key]
+
+
+def change(config: ConfigDict, changes: dict[str, Any]) -> ConfigDict:
+    """Sets dotted keys in place, refusing unknown keys and values of another type."""
+    for key, value in changes.items():
+        current = require_key(config, key)
+        if isinstance(current, float) and type(value) is int:
+            value = float(value)
+        if isinstance(current, tuple) and isinstance(value, list):
+            value = tuple(value)
+        if type(value) is not type(current):
+            raise UserError(f"config key '{key}' takes {type(current).__name__} values, not {value!r}")
+        config.update_from_flattened_dict({key: value})
+    return config
+
+
+def check(config: ConfigDict) -> None:
+    for key, value in flatten(config).items():
+        if wanted := _wanted(key, value):
+            raise UserError(f"config key '{key}' must be {wanted}, not {value!r}")
+
+
+def _wanted(key: str, value: Any) -> str | None:
+    """What a value should be, if it is not that."""
+    for name, choices in _CHOICES.items():
+        if f".{key}".endswith(f".{name}") and value not in choices:
+            return " or ".join(choices)
+    if type(value) not in (int, float):
+        return None
+    if key.endswith("fsdp"):
+        return None if value >= 1 or value == -1 else "1 or more, or -1 for all devices"
+    rules = (
+        (not 0 <= value < math.inf, "finite and not negative"),
+        (key.endswith(_FRACTIONS) and value > 1, "between 0 and 1"),
+        (key.endswith(_POSITIVE) and value == 0, "above 0"),
+        (key.endswith("group_size") and value < 2, "2 or more"),
+        (key.endswith("seed") and value >= 2**31, "below 2**31"),
+    )
+    return next((wanted for broken, wanted in rules if broken), None)
+
+
+def cache_folder(chosen: str = "") -> Path:
+    """Holds puzzle sets, fine-tuned models, verdicts and compiled programs. All of it can be deleted."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "softrl"
+    return Path(chosen or os.environ.get("SOFTRL_CACHE") or default).expanduser().resolve()

@@ -1,0 +1,1 @@
+"""Zebra puzzles: clues, the solver, the generator, files, and the two encodings."""

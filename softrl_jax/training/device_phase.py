@@ -1,0 +1,70 @@
+"""Runs on-device steps through the loop: one run, or a sweep's members as one program."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from softrl_jax.mesh import Mesh, batch_sharding, build_sharded, to_devices
+from softrl_jax.policy.distribution import Sampling
+from softrl_jax.training.learner import Fixed
+from softrl_jax.training.loop import Phase
+from softrl_jax.training.optimizer import Metrics, State
+from softrl_jax.training.puzzle_steps import Batch, play_all, take_steps
+
+
+class Job(NamedTuple):
+    """One member's part in a phase."""
+
+    step: Any  # A `FineTuneStep` or a `GrpoStep`.
+    state: State
+    fixed: Fixed
+    batch_at: Callable[[int], Batch]
+
+
+def _validate(step: Any, state: State, validation: Batch) -> Metrics:
+    rewards = play_all(step.player, state.trainable, validation, 1, Sampling(greedy=True), jax.random.key(0))[1]
+    return {"validation_accuracy": rewards[..., 0].mean()}
+
+
+_validate_one = jax.jit(_validate)
+_validate_members = jax.jit(jax.vmap(_validate, (0, 0, None), spmd_axis_name="sweep"))
+_take_members_steps = jax.vmap(take_steps, (0, 0, 0, None, 0, None, None), spmd_axis_name="sweep")
+
+
+def device_phase(jobs: Sequence[Job], validation: Batch, mesh: Mesh, stride: int, **fields: Any) -> tuple[Phase, State]:
+    """The phase and its first state. With several jobs, each array gains a first axis of members."""
+    stacked = len(jobs) > 1
+    members = ["sweep"] * stacked
+
+    def gather(trees: Sequence[Any]) -> Any:
+        return jax.tree.map(lambda *leaves: np.stack(leaves), *trees) if stacked else trees[0]
+
+    step = to_devices(gather([job.step for job in jobs]), NamedSharding(mesh, PartitionSpec(*members)))
+    state, fixed = jobs[0].state, jobs[0].fixed
+    if stacked:
+        stack = functools.partial(jax.tree.map, lambda *leaves: jnp.stack(leaves))
+        state, fixed = build_sharded(mesh, stack, *[(job.state, job.fixed) for job in jobs], stacked=True)
+    shardings = jax.tree.map(lambda leaf: leaf.sharding, state)
+    program = jax.jit(_take_members_steps if stacked else take_steps, donate_argnums=1, out_shardings=(shardings, None))
+    sources = [job.batch_at for job in jobs]
+
+    @functools.lru_cache(1)
+    def batches_from(start: int) -> Batch:
+        blocks = [[source(index) for index in range(start, start + stride)] for source in sources]
+        arrays = gather([jax.tree.map(lambda *leaves: np.stack(leaves, dtype=np.int32), *block) for block in blocks])
+        return to_devices(arrays, batch_sharding(mesh, *members, None))
+
+    def advance(state: State, start: int, stop: int) -> tuple[State, Metrics]:
+        outputs = program(step, state, fixed, validation, batches_from(start), start, stop)
+        batches_from(stop)  # While the device works.
+        return outputs
+
+    def evaluate(state: State, _: int) -> Metrics:
+        return (_validate_members if stacked else _validate_one)(step, state, validation)
+
+    return Phase(advance=advance, stride=stride, evaluate=evaluate, **fields), state

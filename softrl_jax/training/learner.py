@@ -1,0 +1,125 @@
+"""The GRPO update that every recipe uses."""
+
+import functools
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from softrl_jax.models.decoder import Decoder, Variables
+from softrl_jax.objectives.grpo import Grpo, advantages, grpo_loss, token_weights
+from softrl_jax.policy.distribution import Sampling
+from softrl_jax.policy.scoring import Sequences, log_probs
+from softrl_jax.training.optimizer import Metrics, Optimizer, State, split_batch
+
+
+class Fixed(NamedTuple):
+    """Weights that training reads and never changes."""
+
+    frozen: Variables  # The base model under LoRA; empty otherwise.
+    reference: Variables | None  # The trainable collections as the phase began. None when β = 0.
+
+
+class Rollouts(NamedTuple):
+    sequences: Sequences
+    sampler_log_probs: Any  # [B, G, T]
+    rewards: Any  # [B, G], NaN where missing.
+    reference_log_probs: Any = None  # [B, G, T]
+
+
+class Prepared(NamedTuple):
+    rollouts: Rollouts
+    advantages: jax.Array
+    weights: jax.Array
+    old_log_probs: jax.Array | None
+
+
+class SideLoss(Protocol):
+    """A pytree that holds further terms of the objective, with their data."""
+
+    def prepare(self, variables: Variables) -> Any:
+        """Its batch, whose arrays split into micro-batches along their first axis."""
+
+    def join(self, loss: jax.Array, metrics: Metrics, variables: Variables, batch: Any) -> tuple[jax.Array, Metrics]:
+        """The whole loss on one micro-batch, given the GRPO loss on it."""
+
+
+@struct.dataclass
+class Learner:
+    model: Decoder = struct.field(pytree_node=False)
+    max_new_tokens: int = struct.field(pytree_node=False)
+    optimizer: Optimizer
+    grpo: Grpo
+    sampling: Sampling
+    updates_per_batch: int = struct.field(pytree_node=False, default=1)
+
+    def update(
+        self, state: State, fixed: Fixed, rollouts: Rollouts, step: Any, side_loss: SideLoss | None = None
+    ) -> tuple[State, Metrics]:
+        """One GRPO step on scored rollouts, with `side_loss` added to the same gradient."""
+
+        def loss(trainable: Variables, batch: tuple[Prepared, Any]) -> tuple[jax.Array, Metrics]:
+            value, metrics = self.loss(fixed.frozen | trainable, batch[0])
+            return (
+                (value, metrics)
+                if side_loss is None
+                else side_loss.join(value, metrics, fixed.frozen | trainable, batch[1])
+            )
+
+        def once(state: State, _: None = None) -> tuple[State, Metrics]:
+            return self.optimizer.update(state, loss, batch, step)
+
+        variables = fixed.frozen | state.trainable
+        batch = self.prepare(variables, rollouts), None if side_loss is None else side_loss.prepare(variables)
+        if self.updates_per_batch == 1:
+            state, metrics = once(state)
+        else:
+            state, metrics = jax.lax.scan(once, state, length=self.updates_per_batch)
+        return state, jax.tree.map(jnp.mean, metrics) | rollout_metrics(rollouts)
+
+    def score(self, variables: Variables, sequences: Sequences) -> jax.Array:
+        """Log-probabilities [B, G, T], a micro-batch at a time."""
+        of_part = functools.partial(log_probs, self.model, variables, sampling=self.sampling)
+        if self.optimizer.micro_batches == 1:
+            return of_part(sequences)
+        parts = jax.lax.map(of_part, split_batch(sequences, self.optimizer.micro_batches))
+        return parts.swapaxes(0, 1).reshape(-1, *parts.shape[2:])
+
+    def score_reference(self, fixed: Fixed, sequences: Sequences) -> jax.Array | None:
+        return None if fixed.reference is None else self.score(fixed.frozen | fixed.reference, sequences)
+
+    def prepare(self, variables: Variables, rollouts: Rollouts) -> Prepared:
+        """What needs the whole batch, or the weights from before the update."""
+        mask = rollouts.sequences.mask & jnp.isfinite(rollouts.rewards)[..., None]
+        weights = token_weights(mask, self.grpo.average, self.max_new_tokens)
+        # π_old is the trainer's own figure, never the sampler's, so rounding cannot clip an on-policy update.
+        old = self.score(variables, rollouts.sequences) if self.updates_per_batch > 1 else None
+        return Prepared(rollouts, advantages(rollouts.rewards, self.grpo.scale), weights, old)
+
+    def loss(self, variables: Variables, batch: Prepared) -> tuple[jax.Array, Metrics]:
+        current = log_probs(self.model, variables, batch.rollouts.sequences, self.sampling)
+        old = jax.lax.stop_gradient(current) if batch.old_log_probs is None else batch.old_log_probs
+        reference = batch.rollouts.reference_log_probs
+        loss, metrics = grpo_loss(current, old, reference, batch.advantages, batch.weights, self.grpo)
+        gap = jnp.abs(old - batch.rollouts.sampler_log_probs)
+        return loss, {**metrics, "sampler_gap": (batch.weights * gap).sum(), "entropy": -(batch.weights * old).sum()}
+
+
+def rollout_metrics(rollouts: Rollouts) -> Metrics:
+    rewards, lengths = rollouts.rewards, rollouts.sequences.mask.sum(-1)
+    real = lengths > 0
+    return {
+        "reward": jnp.nanmean(rewards),
+        "missing_rewards": jnp.isnan(rewards).mean(where=real),
+        "tied_groups": (advantages(rewards) == 0).all(-1).mean(where=real.any(-1)),
+        "completion_length": lengths.mean(where=real),
+        "tokens": lengths.sum().astype(jnp.float32),
+    }
+
+
+def imitation_loss(model: Decoder, variables: Variables, batch: tuple[Sequences, Any]) -> tuple[jax.Array, Metrics]:
+    """Supervised cross-entropy on completions, given their `token_weights`."""
+    sequences, weights = batch
+    loss = -(weights * log_probs(model, variables, sequences, Sampling())).sum()
+    return loss, {"tokens": sequences.mask.sum().astype(jnp.float32)}

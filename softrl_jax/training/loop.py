@@ -1,0 +1,140 @@
+"""The one training loop: resume, advance, log, evaluate, checkpoint, and stop safely."""
+
+import contextlib
+import dataclasses
+import logging
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from tqdm import tqdm
+
+from softrl_jax.errors import Diverged, Interrupted, StopTraining
+from softrl_jax.mesh import to_host
+from softrl_jax.training.checkpoints import is_finite
+from softrl_jax.training.optimizer import Metrics, State
+from softrl_jax.training.run_folder import Run
+
+log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass
+class Phase:
+    name: str
+    steps: int
+    advance: Callable[[State, int, int], tuple[State, Metrics]]  # Takes steps [start, stop); returns mean metrics.
+    checkpoint_every: int
+    stride: int = 1  # Steps a call of `advance`, and so a logged row.
+    evaluate: Callable[[State, int], Metrics] | None = None
+    evaluate_every: int = 0
+    memory: dict[str, Any] = dataclasses.field(default_factory=dict)  # Host state, checkpointed as JSON.
+    healthy: Callable[[State, int], bool] = lambda state, step: True  # Only healthy states are checkpointed.
+
+
+def train(phase: Phase, state: State, run: Run, profile: bool = False) -> State:
+    """Runs a phase to its end from its newest checkpoint, or else from `state`, whose buffers it consumes."""
+    checkpoints, step = run.checkpoints(phase.name), 0
+    saved = None
+    if checkpoints.steps():
+        for leaf in jax.tree.leaves(state):
+            leaf.delete()
+        step, state, memory = checkpoints.restore(state)
+        phase.memory.update(memory)
+        saved = step
+        log.info("%s: %s step %d", phase.name, "resuming from" if step < phase.steps else "finished at", step)
+    run.rewind(phase.name, step)
+
+    def save() -> None:
+        nonlocal saved
+        if saved != step and phase.healthy(state, step):
+            if not _is_sweep(state) and not is_finite(state):
+                raise _diverged("weights", phase.name, step, saved)
+            run.upload()  # First, so that the metrics never lag behind a checkpoint.
+            checkpoints.save(step, state, phase.memory)
+            saved = step
+
+    if step == 0 and phase.evaluate and phase.evaluate_every:
+        run.log(phase.name, 0, to_host(phase.evaluate(state, 0)))
+    bar = tqdm(desc=phase.name, initial=step, total=phase.steps, disable=not run.leads or step >= phase.steps)
+    with bar, _noting_signals() as signals:
+        calls = 0
+        while step < phase.steps:
+            # Aligned to absolute step numbers, so that a resume changes nothing.
+            periods = phase.stride, phase.checkpoint_every, phase.evaluate_every
+            stop = min(phase.steps, *(step - step % period + period for period in periods if period))
+            calls, started = calls + 1, time.perf_counter()
+            try:
+                with jax.profiler.trace(run.local / "profile") if profile and calls == 2 else contextlib.nullcontext():
+                    state, metrics = phase.advance(state, step, stop)
+                    metrics = to_host(metrics)
+            except StopTraining:
+                save()
+                raise
+            seconds = (time.perf_counter() - started) / (stop - step)
+            # In a sweep each metric is a vector, and training goes on while any member is finite.
+            if not np.isfinite(metrics["loss"] + metrics["grad_norm"]).any():
+                raise _diverged("loss", phase.name, stop, saved)
+            metrics |= {"seconds_per_step": seconds, "tokens_per_second": metrics.pop("tokens") / seconds}
+            if phase.evaluate and phase.evaluate_every and stop % phase.evaluate_every == 0:
+                metrics |= to_host(phase.evaluate(state, stop))
+            run.log(phase.name, stop, metrics)
+            shown = {name: f"{np.nanmean(metrics[name]):.3g}" for name in ("loss", "reward") if name in metrics}
+            bar.set_postfix(shown, refresh=False)
+            bar.update(stop - step)
+            step = stop
+            if calls == 2:  # The first call compiles.
+                _announce(phase.name, seconds * (phase.steps - step))
+            if caught := _on_any_host(signals):
+                save()
+                raise Interrupted(f"stopped; {_resumable(phase.name, saved)}", caught)
+            if phase.checkpoint_every and step % phase.checkpoint_every == 0:
+                save()
+        save()
+    return state
+
+
+def _is_sweep(state: State) -> bool:
+    return jax.tree.leaves(state)[0].sharding.spec[:1] == ("sweep",)
+
+
+def _resumable(phase: str, saved: int | None) -> str:
+    return f"the same command resumes {phase} from step {saved or 0}"
+
+
+def _diverged(what: str, phase: str, step: int, saved: int | None) -> Diverged:
+    kept = "nothing was saved" if saved is None else f"the checkpoint of step {saved} stays"
+    return Diverged(f"non-finite {what} by step {step} of {phase}; {kept}. Try a lower learning rate")
+
+
+def _announce(phase: str, seconds: float) -> None:
+    hint = "; the config's :small size is made for a laptop" if seconds > 7200 else ""
+    tqdm.write(f"{phase}: about {tqdm.format_interval(seconds)} to go{hint}")
+
+
+def _on_any_host(signals: list[int]) -> int:
+    mine = max(signals, default=0)
+    return mine if jax.process_count() == 1 else int(multihost_utils.process_allgather(np.int32(mine)).max())
+
+
+@contextlib.contextmanager
+def _noting_signals() -> Iterator[list[int]]:
+    """Defers Ctrl-C and SIGTERM to the end of the step. A second Ctrl-C is not deferred."""
+    caught: list[int] = []
+
+    def note(number: int, frame: Any) -> None:
+        if number == signal.SIGINT and number in caught:
+            raise KeyboardInterrupt
+        caught.append(number)
+
+    wanted = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, note) for number in wanted}
+    try:
+        yield caught
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler or signal.SIG_DFL)
