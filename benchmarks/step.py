@@ -5,7 +5,6 @@ import time
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import tokenizers
 import transformers
@@ -14,6 +13,7 @@ from benchmarks.workloads import BETA, STEPS, WORKLOADS, Workload, report
 from softrl_jax import cli
 from softrl_jax.mesh import build_sharded, make_mesh
 from softrl_jax.models.architectures import translate
+from softrl_jax.models.precision import snapshot
 from softrl_jax.policy.chat import Chat
 from softrl_jax.policy.language_model import LanguageModel
 from softrl_jax.policy.padding import pad_left
@@ -21,7 +21,7 @@ from softrl_jax.recipes import settings, wiring
 from softrl_jax.training.device_phase import Job, device_phase
 from softrl_jax.training.learner import Fixed
 from softrl_jax.training.puzzle_steps import Batch, GrpoStep, Player
-from softrl_jax.training.text_steps import Judged, Round, TextStep, for_inference
+from softrl_jax.training.text_steps import Judged, Round, TextStep
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,9 +49,8 @@ def stepper(workload: Workload) -> tuple[Any, Any]:
     rng, (policy, variables) = np.random.default_rng(0), random_model(workload)
     grpo = ConfigDict(settings.grpo(STEPS, workload.prompts, 1e-6, beta=BETA))
     learner = wiring.learner(policy.model, grpo, workload.new_tokens)
-    fixed = Fixed({}, for_inference(policy.model, {}, variables))
-    fixed = jax.tree.map(jnp.copy, fixed)
-    state = build_sharded(policy.mesh, learner.optimizer.init, variables, np.ones(2, np.float32))
+    fixed = Fixed({}, snapshot(variables, policy.model.dtype))
+    state = wiring.first_state(policy.mesh, learner.optimizer, variables, np.ones(2, np.float32))
     shortest, longest = workload.prompt_tokens
     lengths = rng.integers(shortest, longest + 1, 16 * workload.prompts)
     prompts = [rng.integers(workload.stop_ids, policy.model.config.vocab_size, size).tolist() for size in lengths]

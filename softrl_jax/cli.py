@@ -2,8 +2,6 @@
 
 import argparse
 import ast
-import logging
-import os
 import runpy
 import sys
 from collections.abc import Callable
@@ -11,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from softrl_jax.errors import Interrupted, UserError
+from softrl_jax.recipes import process, settings
 
 _PACKAGE = Path(__file__).parent
 
@@ -38,6 +37,20 @@ def config_parser(description: str | None) -> argparse.ArgumentParser:
     return flags
 
 
+def add_writing_flags(flags: argparse.ArgumentParser, max_new_tokens: int) -> None:
+    flags.add_argument("--max_new_tokens", type=int, default=max_new_tokens, help="default: %(default)s")
+    flags.add_argument("--temperature", type=float, default=0.0, help="default: 0, which is greedy")
+    flags.add_argument("--batch_size", type=int, default=64, help="responses written at once (default: %(default)s)")
+    flags.add_argument("--seed", type=int, default=0)
+    flags.add_argument("--dtype", choices=("bfloat16", "float32"), default="bfloat16")
+    flags.add_argument("--no_chat", action="store_true", help="give text prompts as they are, without the template")
+
+
+def require_new_output(out: str, *inputs: str) -> None:
+    if any(Path(out).resolve() == Path(name).resolve() for name in inputs):
+        raise UserError(f"--out is {out}, which is also an input; choose another file")
+
+
 def parse_config(flags: argparse.ArgumentParser, recipe: str | None = None) -> tuple[Any, argparse.Namespace]:
     """The config with its overrides, and the other flags. Joins the other hosts, if there are any."""
     arguments, rest = flags.parse_known_args()
@@ -58,8 +71,6 @@ def parse_config(flags: argparse.ArgumentParser, recipe: str | None = None) -> t
 
 def load_config(spec: str, overrides: dict[str, str] | None = None) -> tuple[Any, str]:
     """The config that `FILE_OR_NAME[:SIZE]` gives, with overrides as typed on a command line, and its name."""
-    from softrl_jax.recipes import settings
-
     name, _, size = spec.partition(":")
     path = Path(name) if name.endswith(".py") else bundled("configs") / f"{name}.py"
     if not path.is_file():
@@ -110,12 +121,8 @@ def show(results: dict[str, Any], folder: str) -> None:
 
 def run(command: Callable[[], None]) -> None:
     """Runs a command, so that a user's mistake ends in one line and a non-zero status."""
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # Or it warns that PyTorch is absent.
-    ours = logging.getLogger("softrl_jax")
-    ours.addHandler(logging.StreamHandler())
-    ours.setLevel(logging.INFO)
-    ours.propagate = False
-    logging.getLogger("absl").setLevel(logging.ERROR)
+    process.keep_freed_memory()
+    process.show_log()
     try:
         command()
     except Interrupted as error:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from softrl_jax.models.precision import einsum
+from softrl_jax.models.precision import matmul
 
 PAD = -1  # Padding is not a token id, so no tokenizer's pad or EOS id can be mistaken for it.
 
@@ -67,7 +67,7 @@ class Tree(NamedTuple):
         if with_trunk:
             trunk = Span(*(x[:, None] for x in self.trunk))
             weights = jax.nn.softmax(_row_scores(trunk_q, trunk_k, _visible(trunk, trunk, window)))
-            trunk_out = einsum("bhgrqk,bhgkd->bhgrqd", weights, trunk_v, v.dtype.name)
+            trunk_out = matmul(weights, trunk_v, v.dtype.name)
             out = jnp.concatenate([_tokens_first(trunk_out), out], 1)
         return out, kept
 
@@ -110,12 +110,12 @@ def _attend_branches(
     """q [B, H, G, R, T, D] -> [B, G·T, H, R, D], by one softmax over trunk and branch, so gradients are exact."""
     dtype, length = q.dtype.name, trunk.ids.shape[1]
     sees_trunk = _visible(queries, Span(*(x[:, None] for x in trunk)), window, shared=True)
-    trunk_scores = _masked(einsum("bhgrqd,bhkd->bhgrqk", q, cache.trunk_keys, dtype), sees_trunk)
+    trunk_scores = _masked(matmul(q, cache.trunk_keys, dtype, transposed=True), sees_trunk)
     branch_scores = _row_scores(q, cache.branch_keys, _visible(queries, branches, window))
     weights = jax.nn.softmax(jnp.concatenate([trunk_scores, branch_scores], -1))
     return _tokens_first(
-        einsum("bhgrqk,bhkd->bhgrqd", weights[..., :length], cache.trunk_values, dtype)
-        + einsum("bhgrqk,bhgkd->bhgrqd", weights[..., length:], cache.branch_values, dtype)
+        matmul(weights[..., :length], cache.trunk_values, dtype)
+        + matmul(weights[..., length:], cache.branch_values, dtype)
     )
 
 
@@ -129,7 +129,7 @@ def _visible(queries: Span, keys: Span, window: int | None, shared: bool = False
 
 
 def _row_scores(q: jax.Array, k: jax.Array, visible: jax.Array) -> jax.Array:
-    return _masked(einsum("bhgrqd,bhgkd->bhgrqk", q, k, q.dtype.name), visible)
+    return _masked(matmul(q, k, q.dtype.name, transposed=True), visible)
 
 
 def _masked(scores: jax.Array, visible: jax.Array) -> jax.Array:

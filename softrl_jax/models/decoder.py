@@ -14,7 +14,7 @@ import jax.numpy as jnp
 
 from softrl_jax.models.attention import Cache, Step, Tree
 from softrl_jax.models.config import LayerConfig, ModelConfig
-from softrl_jax.models.precision import einsum
+from softrl_jax.models.precision import matmul
 
 Variables = dict[str, Any]  # Flax collections: "params", and "lora" where there is an adapter.
 ACTIVATIONS = {"silu": jax.nn.silu, "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True)}
@@ -28,7 +28,7 @@ class Linear(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        project = functools.partial(einsum, "bni,oi->bno", dtype=self.dtype)
+        project = functools.partial(matmul, dtype=self.dtype, transposed=True)
         y = project(x, self.param("weight", _normal, (self.features, x.shape[-1])))
         if self.has_variable("lora", "a"):
             y += project(project(x, self.get_variable("lora", "a")), self.get_variable("lora", "b"))
@@ -93,9 +93,14 @@ class Block(nn.Module):
     def _mlp(self, x: jax.Array) -> jax.Array:
         config, activation = self.config, ACTIVATIONS[self.config.activation]
         linear = functools.partial(Linear, bias=config.mlp_bias, dtype=self.dtype)
-        up = linear(config.mlp_width, name="up")(x)
-        hidden = activation(linear(config.mlp_width, name="gate")(x)) * up if config.gated_mlp else activation(up)
-        return linear(config.width, name="down")(hidden)
+        names = ("gate", "up") if config.gated_mlp else ("up",)
+        inputs = [linear(config.mlp_width, name=name)(x).astype(self.dtype) for name in names]
+
+        @jax.checkpoint  # Only its narrow inputs are stored, which halves the memory of a backward pass.
+        def activate(first: jax.Array, factor: Any = 1) -> jax.Array:
+            return activation(first.astype(jnp.float32)) * factor
+
+        return linear(config.width, name="down")(activate(*inputs))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -156,7 +161,7 @@ class Decoder(nn.Module):
         """hidden [B, N, width] -> float32 logits [B, N, vocabulary], or those of the ids in `only`."""
         head = variables["params"]["embedding" if self.config.tied_head else "head"]
         head = head if only is None else head[only]
-        return einsum("bnd,vd->bnv", hidden, head, self.dtype) * self.config.logit_scale
+        return matmul(hidden, head, self.dtype, transposed=True) * self.config.logit_scale
 
     @nn.nowrap
     def random_variables(self, key: jax.Array) -> Variables:

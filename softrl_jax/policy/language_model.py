@@ -52,9 +52,9 @@ class LanguageModel:
     def place(self, batch: Any) -> Any:
         return to_devices(batch, batch_sharding(self.mesh))
 
-    def rows_for(self, count: int) -> int:
+    def rows_for(self, count: int, micro_batches: int = 1) -> int:
         """The batch size that holds `count` trunks on this mesh."""
-        return round_up(count, batch_shards(self.mesh))
+        return round_up(count, batch_shards(self.mesh) * micro_batches)
 
     def require_room(self, prompt_tokens: int, new_tokens: int, where: str) -> None:
         if prompt_tokens + new_tokens > (limit := self.model.config.max_length):

@@ -2,7 +2,6 @@
 
 from ml_collections import ConfigDict
 
-from softrl_jax.errors import UserError
 from softrl_jax.recipes import settings
 
 _SMALL = {
@@ -54,6 +53,4 @@ def defaults(size: str = "") -> ConfigDict:
             "reward": {"solve_weight": 0.99, "refresh_every": 0, "normalize_each": False},
         }
     ).lock()
-    if size not in ("", "small"):
-        raise UserError(f"a config's size is :small or nothing, not :{size}")
-    return settings.change(config, _SMALL) if size else config
+    return settings.sized(config, size, {"": {}, "small": _SMALL})

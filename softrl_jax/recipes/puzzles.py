@@ -15,9 +15,9 @@ from softrl_jax.errors import UserError
 from softrl_jax.mesh import Mesh, batch_sharding, batch_shards, build_sharded, make_mesh, to_devices, to_host
 from softrl_jax.models.config import ModelConfig, gpt2
 from softrl_jax.models.decoder import Variables
-from softrl_jax.models.precision import cast_matrices
+from softrl_jax.models.precision import snapshot
 from softrl_jax.policy.distribution import Sampling
-from softrl_jax.recipes import settings, wiring
+from softrl_jax.recipes import process, settings, wiring
 from softrl_jax.recipes.puzzle_data import Split, load_splits, make_task
 from softrl_jax.reporting.report import write_report
 from softrl_jax.tasks import grid
@@ -89,8 +89,8 @@ class Experiment:
         """GRPO from the fine-tuned `variables`, and the scales it starts with."""
         step = self.grpo_step(self.splits["train"].arrays.order.shape[1] * self.task.spelling.shape[-1])
         scales, floored = to_host(_measure_scales(step, variables, self.validation, 0))
-        state, reference = build_sharded(self.mesh, _grpo_state, step, variables, scales)
-        fixed = Fixed({}, reference if self.config.grpo.beta else None)
+        state = wiring.first_state(self.mesh, step.learner.optimizer, variables, scales)
+        fixed = Fixed({}, snapshot(variables, self.config.dtype) if self.config.grpo.beta else None)
         measured = {"solve": scales[0], "order": scales[1], "solve_floored": floored[0], "order_floored": floored[1]}
         return Job(step, state, fixed, self._batches("grpo", "prompts")), measured
 
@@ -154,15 +154,9 @@ def _first_state(step: FineTuneStep) -> State:
     return step.optimizer.init(step.player.model.random_variables(step_key(step.seed, "weights")))
 
 
-def _grpo_state(step: GrpoStep, variables: Variables, scales: jax.Array) -> tuple[State, Variables]:
-    # Copies, as the loop donates the state.
-    reference = jax.tree.map(jnp.copy, cast_matrices(variables, step.player.model.dtype))
-    return step.learner.optimizer.init(jax.tree.map(jnp.copy, variables), scales), reference
-
-
 def run(config: ConfigDict, workdir: str) -> dict[str, Any]:
     settings.check(config)
-    wiring.keep_compilations(config.cache_dir)
+    process.keep_compilations(config.cache_dir)
     experiment = Experiment(config, make_mesh(**config.mesh))
     with open_run(workdir, config.to_dict()) as folder:
         test = experiment.splits["test"]

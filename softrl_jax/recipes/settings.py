@@ -22,7 +22,7 @@ _CHOICES = {
     "puzzles.task": ("zebra", "sudoku"),
     "verifier.kind": ("local", "remote", "oracle", "self"),
     "verifier.mode": ("direct", "reasoned"),
-    "checklists.source": ("auto", "rules", "file"),
+    "combine": ("weights", "bootstrap", "normalize"),
     "item_score": ("pass", "votes", "probability"),
     "penalty": ("probability", "log"),
 }
@@ -99,6 +99,14 @@ def change(config: ConfigDict, changes: dict[str, Any]) -> ConfigDict:
             raise UserError(f"config key '{key}' takes {type(current).__name__} values, not {value!r}")
         config.update_from_flattened_dict({key: value})
     return config
+
+
+def sized(config: ConfigDict, size: str, changes_by_size: dict[str, dict[str, Any]]) -> ConfigDict:
+    if size not in changes_by_size:
+        raise UserError(
+            f"this config's sizes are {', '.join(f':{name}' for name in changes_by_size if name)}, not :{size}"
+        )
+    return change(config, changes_by_size[size])
 
 
 def check(config: ConfigDict) -> None:

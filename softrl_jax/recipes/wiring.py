@@ -2,24 +2,15 @@
 
 from typing import Any
 
-import jax
 from ml_collections import ConfigDict
 
-from softrl_jax.mesh import Mesh, batch_sharding
+from softrl_jax.mesh import Mesh, batch_sharding, build_sharded
 from softrl_jax.models.config import ModelConfig
-from softrl_jax.models.decoder import Decoder
+from softrl_jax.models.decoder import Decoder, Variables
 from softrl_jax.objectives.grpo import Grpo
 from softrl_jax.policy.distribution import Sampling
-from softrl_jax.recipes.settings import cache_folder
 from softrl_jax.training.learner import Learner
-from softrl_jax.training.optimizer import Optimizer
-
-
-def keep_compilations(cache_dir: str = "") -> None:
-    """Turns on JAX's persistent compilation cache, unless the user has set one."""
-    if jax.config.jax_compilation_cache_dir is None:
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder(cache_dir) / "compiled"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+from softrl_jax.training.optimizer import Optimizer, State
 
 
 def decoder(architecture: ModelConfig, mesh: Mesh, dtype: str, remat: bool = False) -> Decoder:
@@ -47,3 +38,12 @@ def learner(model: Decoder, grpo: ConfigDict, max_new_tokens: int) -> Learner:
         Sampling(grpo.temperature, grpo.top_p, grpo.top_k),
         grpo.updates_per_batch,
     )
+
+
+def first_state(mesh: Mesh, optimizer: Optimizer, trainable: Variables, scales: Any = None) -> State:
+    """A state that holds `trainable` itself, not a copy."""
+    return build_sharded(mesh, _without_weights, optimizer, trainable, scales)._replace(trainable=trainable)
+
+
+def _without_weights(optimizer: Optimizer, trainable: Variables, scales: Any) -> State:
+    return optimizer.init(trainable, scales)._replace(trainable=None)

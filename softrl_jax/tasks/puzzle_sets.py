@@ -24,20 +24,21 @@ def split_of(fingerprints: np.ndarray) -> np.ndarray:
     return np.array([0] * 8 + [1, 2])[fingerprints % 10]
 
 
-def distinct_puzzles(task: GridTask, count: int, seed: int, split: str) -> Iterator[Puzzles]:
-    """Yields blocks that add up to `count` different puzzles of one split."""
-    rng, seen, idle = np.random.default_rng([seed, SPLITS.index(split)]), set[int](), 0
+def distinct_puzzles(task: GridTask, count: int, seed: int, split: str | None) -> Iterator[Puzzles]:
+    """Yields blocks that add up to `count` different puzzles of one split, or of any."""
+    index = SPLITS.index(split) if split else len(SPLITS)
+    rng, seen, idle = np.random.default_rng([seed, index]), set[int](), 0
     while len(seen) < count:
         block, fresh = task.generate(rng), []
         keys = task.fingerprints(block) if len(block.order) else np.zeros(0, np.uint64)
-        rows = np.flatnonzero(split_of(keys) == SPLITS.index(split))
+        rows = np.flatnonzero((split_of(keys) == index) | (split is None))
         for row, key in zip(rows, keys[rows].tolist(), strict=True):
             if key not in seen and len(seen) < count:
                 seen.add(key)
                 fresh.append(row)
         idle = 0 if fresh else idle + 1
         if idle > _PATIENCE:
-            raise UserError(f"{task} gave only {len(seen)} different {split} puzzles, of the {count} asked for")
+            raise UserError(f"{task} gave only {len(seen)} different puzzles, of the {count} asked for")
         if fresh:
             yield block.take(fresh)
 

@@ -5,26 +5,35 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import orbax.checkpoint.experimental.v1 as ocp
 from etils import epath
 
 from softrl_jax.errors import UserError
 from softrl_jax.mesh import to_host
+from softrl_jax.training.optimizer import State
 
 KEPT = 2  # The one before the newest is there in case the newest is damaged.
 
 
 @jax.jit
-def _inspect(state: Any) -> tuple[jax.Array, jax.Array]:
-    """Whether all of a state's 32-bit leaves are finite, and a checksum that is the same on any mesh."""
-    leaves = jax.tree.leaves(state)
-    finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in leaves]).all()
-    return finite, jnp.stack([leaf.view(jnp.uint32).sum() for leaf in leaves]).sum()
+def _inspect(state: State) -> tuple[jax.Array, dict[str, jax.Array]]:
+    """Whether all of a state's 32-bit leaves are finite, and a checksum of each part that is the same on any mesh."""
+    parts = {name: leaves for name, part in state._asdict().items() if (leaves := jax.tree.leaves(part))}
+    finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(state)]).all()
+    return finite, {name: jnp.stack([x.view(jnp.uint32).sum() for x in leaves]).sum() for name, leaves in parts.items()}
 
 
-def is_finite(state: Any) -> bool:
+def is_finite(state: State) -> bool:
     return bool(to_host(_inspect(state)[0]))
+
+
+def _checksums(state: State) -> dict[str, int]:
+    return {name: int(total) for name, total in to_host(_inspect(state)[1]).items()}
+
+
+def _parts(state: State) -> dict[str, Any]:
+    """Each part is stored by itself, so that the weights can be read without the optimiser."""
+    return {name: {"tree": part} for name, part in state._asdict().items() if part is not None}
 
 
 class Checkpoints:
@@ -42,10 +51,10 @@ class Checkpoints:
         whole = [path for path in paths if not remote or (path / "commit_success.txt").exists()]
         return sorted((int(path.name) for path in whole), reverse=True)
 
-    def save(self, step: int, state: Any, memory: dict[str, Any]) -> None:
-        host = {"checksum": int(to_host(_inspect(state)[1])), "memory": memory}
+    def save(self, step: int, state: State, memory: dict[str, Any]) -> None:
+        host = {"checksums": _checksums(state), "memory": memory}
         try:
-            ocp.save_checkpointables(self.folder / str(step), {"state": state, "host": host}, overwrite=True)
+            ocp.save_checkpointables(self.folder / str(step), {**_parts(state), "host": host}, overwrite=True)
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
             raise UserError(f"could not save step {step} in {self.folder}; earlier checkpoints stay: {error}") from None
         if jax.process_index() == 0:
@@ -55,23 +64,28 @@ class Checkpoints:
             for unfinished in self.folder.glob("*.orbax-checkpoint-tmp*"):
                 unfinished.rmtree()
 
-    def restore(self, like: Any) -> tuple[int, Any, dict[str, Any]]:
+    def restore(self, like: State) -> tuple[int, State, dict[str, Any]]:
         """The newest sound checkpoint's step, state and memory, placed as the arrays of `like` are."""
         abstract = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding), like)
         damaged: dict[int, Exception] = {}
         for step in self.steps():
             try:
-                loaded = ocp.load_checkpointables(self.folder / str(step), {"state": abstract, "host": None})
-                if np.uint32(loaded["host"]["checksum"]) != to_host(_inspect(loaded["state"])[1]):
+                loaded = ocp.load_checkpointables(self.folder / str(step), {**_parts(abstract), "host": None})
+                state = like._replace(**{name: loaded[name]["tree"] for name in _parts(like)})
+                if not _checksums(state).items() <= loaded["host"]["checksums"].items():
                     raise ValueError("its checksum is wrong")
             except Exception as error:  # Damage surfaces as whatever the parser that meets it raises.
                 damaged[step] = error
                 continue
             for bad, cause in damaged.items():
                 logging.getLogger(__name__).warning("checkpoint %d is damaged, so %d is used: %.200s", bad, step, cause)
-                if jax.process_index() == 0:
+                if jax.process_index() == 0 and like.optimizer is not None:  # Only a resuming run tidies up.
                     (self.folder / f"{bad}.damaged").rmtree(missing_ok=True)
                     (self.folder / str(bad)).rename(self.folder / f"{bad}.damaged")
-            return step, loaded["state"], loaded["host"]["memory"]
+            return step, state, loaded["host"]["memory"]
         cause_text = "".join(f"; step {step}: {error!s:.300}" for step, error in damaged.items())
         raise UserError(f"{self.folder} has no checkpoint that can be read{cause_text}")
+
+    def restore_weights(self, like: Any) -> tuple[int, Any]:
+        step, state, _ = self.restore(State(like, None))
+        return step, state.trainable

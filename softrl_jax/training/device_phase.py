@@ -67,4 +67,4 @@ def device_phase(jobs: Sequence[Job], validation: Batch, mesh: Mesh, stride: int
     def evaluate(state: State, _: int) -> Metrics:
         return (_validate_members if stacked else _validate_one)(step, state, validation)
 
-    return Phase(advance=advance, stride=stride, evaluate=evaluate, **fields), state
+    return Phase(advance=advance, stride=stride, evaluate=evaluate, members=len(jobs), **fields), state

@@ -111,7 +111,6 @@ def rollout_metrics(rollouts: Rollouts) -> Metrics:
     real = lengths > 0
     return {
         "reward": jnp.nanmean(rewards),
-        "missing_rewards": jnp.isnan(rewards).mean(where=real),
         "tied_groups": (advantages(rewards) == 0).all(-1).mean(where=real.any(-1)),
         "completion_length": lengths.mean(where=real),
         "tokens": lengths.sum().astype(jnp.float32),

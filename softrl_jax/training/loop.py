@@ -21,6 +21,7 @@ from softrl_jax.training.optimizer import Metrics, State
 from softrl_jax.training.run_folder import Run
 
 log = logging.getLogger(__name__)
+_NON_FINITE = "non-finite {} (try a lower learning rate)"
 
 
 @dataclasses.dataclass
@@ -30,10 +31,11 @@ class Phase:
     advance: Callable[[State, int, int], tuple[State, Metrics]]  # Takes steps [start, stop); returns mean metrics.
     checkpoint_every: int
     stride: int = 1  # Steps a call of `advance`, and so a logged row.
-    evaluate: Callable[[State, int], Metrics] | None = None
+    evaluate: Callable[[State, int], Metrics] | None = None  # At the start, at the end, and every so often.
     evaluate_every: int = 0
+    members: int = 1  # Of a sweep that trains as one program.
     memory: dict[str, Any] = dataclasses.field(default_factory=dict)  # Host state, checkpointed as JSON.
-    healthy: Callable[[State, int], bool] = lambda state, step: True  # Only healthy states are checkpointed.
+    check: Callable[[State, int], str | None] = lambda state, step: None  # Why a state must not be kept, if so.
 
 
 def train(phase: Phase, state: State, run: Run, profile: bool = False) -> State:
@@ -47,18 +49,23 @@ def train(phase: Phase, state: State, run: Run, profile: bool = False) -> State:
         phase.memory.update(memory)
         saved = step
         log.info("%s: %s step %d", phase.name, "resuming from" if step < phase.steps else "finished at", step)
-    run.rewind(phase.name, step)
+    run.rewind(phase.name, saved)
+
+    def stop_if(fault: str | None, at: int) -> None:
+        if fault:
+            kept = "nothing was saved" if saved is None else f"the checkpoint of step {saved} stays"
+            raise Diverged(f"{phase.name} stopped by step {at}: {fault}; {kept}")
 
     def save() -> None:
         nonlocal saved
-        if saved != step and phase.healthy(state, step):
-            if not _is_sweep(state) and not is_finite(state):
-                raise _diverged("weights", phase.name, step, saved)
+        if saved != step:
+            stop_if(None if phase.members > 1 or is_finite(state) else _NON_FINITE.format("weights"), step)
+            stop_if(phase.check(state, step), step)
             run.upload()  # First, so that the metrics never lag behind a checkpoint.
             checkpoints.save(step, state, phase.memory)
             saved = step
 
-    if step == 0 and phase.evaluate and phase.evaluate_every:
+    if saved is None and phase.evaluate:
         run.log(phase.name, 0, to_host(phase.evaluate(state, 0)))
     bar = tqdm(desc=phase.name, initial=step, total=phase.steps, disable=not run.leads or step >= phase.steps)
     with bar, _noting_signals() as signals:
@@ -78,11 +85,13 @@ def train(phase: Phase, state: State, run: Run, profile: bool = False) -> State:
             seconds = (time.perf_counter() - started) / (stop - step)
             # In a sweep each metric is a vector, and training goes on while any member is finite.
             if not np.isfinite(metrics["loss"] + metrics["grad_norm"]).any():
-                raise _diverged("loss", phase.name, stop, saved)
-            metrics |= {"seconds_per_step": seconds, "tokens_per_second": metrics.pop("tokens") / seconds}
-            if phase.evaluate and phase.evaluate_every and stop % phase.evaluate_every == 0:
+                stop_if(_NON_FINITE.format("loss"), stop)
+            metrics |= {"seconds_per_step": seconds, "tokens_per_second": metrics.pop("tokens", np.nan) / seconds}
+            evaluates = stop == phase.steps or (phase.evaluate_every and stop % phase.evaluate_every == 0)
+            if phase.evaluate and evaluates:
                 metrics |= to_host(phase.evaluate(state, stop))
             run.log(phase.name, stop, metrics)
+            stop_if(phase.check(state, stop) if evaluates else None, stop)
             shown = {name: f"{np.nanmean(metrics[name]):.3g}" for name in ("loss", "reward") if name in metrics}
             bar.set_postfix(shown, refresh=False)
             bar.update(stop - step)
@@ -91,24 +100,11 @@ def train(phase: Phase, state: State, run: Run, profile: bool = False) -> State:
                 _announce(phase.name, seconds * (phase.steps - step))
             if caught := _on_any_host(signals):
                 save()
-                raise Interrupted(f"stopped; {_resumable(phase.name, saved)}", caught)
+                raise Interrupted(f"stopped; the same command resumes {phase.name} from step {step}", caught)
             if phase.checkpoint_every and step % phase.checkpoint_every == 0:
                 save()
         save()
     return state
-
-
-def _is_sweep(state: State) -> bool:
-    return jax.tree.leaves(state)[0].sharding.spec[:1] == ("sweep",)
-
-
-def _resumable(phase: str, saved: int | None) -> str:
-    return f"the same command resumes {phase} from step {saved or 0}"
-
-
-def _diverged(what: str, phase: str, step: int, saved: int | None) -> Diverged:
-    kept = "nothing was saved" if saved is None else f"the checkpoint of step {saved} stays"
-    return Diverged(f"non-finite {what} by step {step} of {phase}; {kept}. Try a lower learning rate")
 
 
 def _announce(phase: str, seconds: float) -> None:

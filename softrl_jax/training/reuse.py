@@ -30,7 +30,7 @@ def shelf(cache: Path, phase: str, settings: Any) -> Path:
 
 def adopt(run: Run, phase: str, step: int, state: State, metrics: list[dict[str, Any]]) -> None:
     """Records in `run` a phase that was trained elsewhere, so that `train` finds it finished."""
-    run.rewind(phase, 0)
+    run.rewind(phase, None)
     for row in metrics:
         run.log(phase, row["step"], row)
     run.checkpoints(phase).save(step, state, {})

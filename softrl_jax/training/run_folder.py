@@ -53,12 +53,13 @@ class Run:
     def metrics(self, phase: str | None = None) -> list[dict[str, Any]]:
         return [row for row in whole_lines(self.local / "metrics.jsonl") if phase in (None, row["phase"])]
 
-    def rewind(self, phase: str, step: int) -> None:
-        """Drops what was logged after the checkpoint that a phase resumes from."""
+    def rewind(self, phase: str, step: int | None) -> None:
+        """Drops what was logged after the checkpoint that a phase resumes from: all of it, if there is none."""
         if self.leads:
-            kept = [row for row in self.metrics() if row["phase"] != phase or 0 < step >= row["step"]]
+            first = 0 if step is None else step + 1
+            kept = [row for row in self.metrics() if row["phase"] != phase or row["step"] < first]
             write_json_lines(self.local / "metrics.jsonl", kept)
-            self._board(phase, purge_step=step + 1 if step else 0)
+            self._board(phase, purge_step=first)
 
     def log(self, phase: str, step: int, metrics: Mapping[str, Any]) -> None:
         if self.leads:

@@ -1,4 +1,4 @@
-"""The GRPO step for text: sample on the device, reward on the host, update on the device."""
+"""Training steps for text. GRPO samples on the device, rewards on the host, and updates on the device."""
 
 import functools
 import time
@@ -7,20 +7,23 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from flax import struct
 
 from softrl_jax.errors import StopTraining
+from softrl_jax.mesh import to_host
 from softrl_jax.models.attention import PAD
-from softrl_jax.models.decoder import Variables
-from softrl_jax.models.precision import cast_matrices
+from softrl_jax.models.decoder import Decoder, Variables
+from softrl_jax.models.precision import snapshot
 from softrl_jax.policy.language_model import LanguageModel
-from softrl_jax.policy.padding import Ids, bucket, packed, pad_left
+from softrl_jax.policy.padding import Ids, bucket, packed, pad_left, pad_right
 from softrl_jax.policy.sampler import Completions, Prompts
+from softrl_jax.policy.scoring import Sequences
 from softrl_jax.training.keys import step_key
-from softrl_jax.training.learner import Fixed, Learner, Rollouts
-from softrl_jax.training.optimizer import Metrics, State
+from softrl_jax.training.learner import Fixed, Learner, Rollouts, SideLoss, imitation_loss
+from softrl_jax.training.optimizer import Metrics, Optimizer, State
 
-_cast = jax.jit(cast_matrices, static_argnums=1)
 _score_reference = jax.jit(Learner.score_reference)
 
 
@@ -41,7 +44,7 @@ class Judged(NamedTuple):
 
 
 def for_inference(model: Any, frozen: Variables, trainable: Variables) -> Variables:
-    return frozen | (trainable if model.dtype == "float32" else _cast(trainable, model.dtype))
+    return frozen | (trainable if model.dtype == "float32" else snapshot(trainable, model.dtype))
 
 
 def compiled_update(update: Callable[..., Any], state: State) -> Callable[..., tuple[State, Metrics]]:
@@ -94,7 +97,8 @@ class TextStep:
 
         split = dict(zip(("sampling_seconds", "judging_seconds", "updating_seconds"), np.diff(clock), strict=True))
         finished = np.isin(completions.ids[real], self.policy.chat.stop_ids).any(-1).mean()
-        return state, metrics | judged.metrics | split | {"finished": finished}
+        missing = np.isnan(judged.rewards).mean()
+        return state, metrics | judged.metrics | split | {"finished": finished, "missing_rewards": missing}
 
     @functools.cached_property
     def _longest(self) -> int:
@@ -119,3 +123,47 @@ class TextStep:
                 if self.preview:
                     self.preview(Round(step, part, completions.ids[: len(part)], new_texts, variables))
         return *jax.tree.map(lambda *arrays: np.concatenate(arrays), *batches), texts
+
+
+@struct.dataclass
+class Teacher:
+    """Supervised updates: imitation of given completions, a side loss, or both."""
+
+    model: Decoder = struct.field(pytree_node=False)
+    optimizer: Optimizer
+
+    def update(
+        self, state: State, frozen: Variables, imitated: Any, step: Any, side_loss: SideLoss | None
+    ) -> tuple[State, Metrics]:
+        def loss(trainable: Variables, batch: Any) -> tuple[jax.Array, Metrics]:
+            variables = frozen | trainable
+            value, metrics = imitation_loss(self.model, variables, batch[0]) if imitated else (jnp.zeros(()), {})
+            return side_loss.join(value, metrics, variables, batch[1]) if side_loss else (value, metrics)
+
+        batch = imitated, side_loss.prepare(frozen | state.trainable) if side_loss else None
+        return self.optimizer.update(state, loss, batch, step)
+
+    def stepper(self, frozen: Variables, lesson_at: Callable[[int], tuple[Any, SideLoss | None]], state: State) -> Any:
+        """`Phase.advance`, where lesson_at(step) gives an `imitation_batch` or None, and a side loss or None."""
+        update = compiled_update(Teacher.update, state)
+
+        def advance(state: State, start: int, stop: int) -> tuple[State, Metrics]:
+            history = []
+            for step in range(start, stop):
+                imitated, side_loss = lesson_at(step)
+                state, metrics = update(self, state, frozen, imitated, step, side_loss)
+                history.append(metrics)
+            return state, jax.tree.map(lambda *values: np.mean(values), *to_host(history))
+
+        return advance
+
+
+def imitation_batch(
+    lm: LanguageModel, prompts: Sequence[Ids], replies: Sequence[Ids], multiple: int, weights: Any = None
+) -> tuple[Sequences, Any]:
+    """A batch for `imitation_loss`: the mean over tokens, or with `weights` [N] the weighted sum over replies."""
+    count = lm.rows_for(bucket(len(prompts), 1), multiple)
+    ids = pad_right(replies, count, bucket(max(map(len, replies)), 4))[:, None]
+    sequences = packed(Prompts.repeated(pad_left(prompts, count, bucket(max(map(len, prompts)))), 1), ids)
+    shares = 1 / sequences.mask.sum() if weights is None else np.pad(weights, (0, count - len(prompts)))[:, None, None]
+    return lm.place((sequences, (sequences.mask * shares).astype(np.float32)))

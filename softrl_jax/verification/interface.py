@@ -6,9 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-YES, NO = 1, 0
-INVALID = -1  # The verifier answered without a verdict. Padding items hold this too.
-FAILED = -2  # The verifier could not be reached, so the reward is missing.
+from softrl_jax.objectives.checklist import INVALID, NO, YES
 
 
 @dataclass(frozen=True)
@@ -42,8 +40,35 @@ class Verifier(Protocol):
         """Judges every item of every case. `seed` fixes the votes of a verifier that draws them locally."""
 
 
-def from_votes(votes: np.ndarray) -> Verdicts:
-    """Verdicts for a verifier that gives votes [N, K, J] and no probability."""
+def by_item(cases: Sequence[Case], values: Sequence[Any], empty: Any) -> np.ndarray:
+    """Values for every item of every case, in order, as [N, K, ...] with `empty` as padding."""
+    real, flat = item_mask(cases), np.asarray(values)
+    array = np.full((*real.shape, *flat.shape[1:]), empty, np.result_type(flat, empty))
+    array[real] = flat
+    return array
+
+
+def item_mask(cases: Sequence[Case]) -> np.ndarray:
+    counts = np.array([len(case.items) for case in cases], int)
+    return np.arange(counts.max(initial=1)) < counts[:, None]
+
+
+def from_votes(cases: Sequence[Case], item_votes: Sequence[Sequence[int]]) -> Verdicts:
+    """Verdicts from J votes on every item of every case, for a verifier that gives no probability."""
+    votes = by_item(cases, item_votes, INVALID).astype(np.int8)
     valid = (votes >= NO).sum(-1)
     share = np.where(valid > 0, (votes == YES).sum(-1) / np.maximum(valid, 1), np.nan)
-    return Verdicts(votes.astype(np.int8), share.astype(np.float32))
+    return Verdicts(votes, share.astype(np.float32))
+
+
+def with_flips(verifier: Verifier, rate: float) -> Verifier:
+    """A worse verifier: each item's verdict, which is all of its votes, is reversed with probability `rate`."""
+
+    def flipped(cases: Sequence[Case], seed: int) -> Verdicts:
+        votes, probability = verifier(cases, seed)
+        flip = np.random.default_rng([seed, 1]).random(probability.shape) < rate
+        return Verdicts(
+            np.where(flip[..., None] & (votes >= NO), 1 - votes, votes), np.where(flip, 1 - probability, probability)
+        )
+
+    return flipped if rate else verifier

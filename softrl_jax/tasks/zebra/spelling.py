@@ -1,5 +1,7 @@
 """Puzzles as Shah et al. spell them: the clues, ANSWER, then `attribute house value` triples in solver order."""
 
+import json
+
 import numpy as np
 
 from softrl_jax.tasks.grid import Puzzles
@@ -34,10 +36,11 @@ def triples(houses: int, attributes: int) -> np.ndarray:
     return np.moveaxis(np.indices((attributes, houses, houses)), 0, -1).reshape(-1, houses, 3)
 
 
-def to_tokens(puzzles: Puzzles, houses: int, attributes: int) -> list[list[str]]:
+def to_json_lines(puzzles: Puzzles, houses: int, attributes: int) -> str:
     answers = triples(houses, attributes)[puzzles.order, np.take_along_axis(puzzles.solution, puzzles.order, -1)]
     ids = np.concatenate([prompt_ids(puzzles.clues, houses, attributes), answers.reshape(len(answers), -1)], -1)
-    return [[WORDS[index] for index in row if index >= 0] for row in ids.tolist()]
+    words = np.array(WORDS, object)
+    return "".join(json.dumps({"tokens": words[row[row >= 0]].tolist()}) + "\n" for row in ids)
 
 
 def from_tokens(tokens: object) -> tuple[tuple[int, int], Puzzles]:

@@ -1,0 +1,85 @@
+"""Prompts, and the rule-checked constraints that some sets attach to them."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from softrl_jax.data.tables import Row, read_rows
+from softrl_jax.errors import UserError
+from softrl_jax.tasks.instructions import rules, wording
+
+PROMPT_COLUMNS = ("prompt", "messages", "problem", "question", "instruction")
+MAX_PROMPT_CHARACTERS = 2_000_000
+
+
+class UnknownInstruction(UserError):
+    pass
+
+
+class Example(NamedTuple):
+    prompt: Any  # Text, or chat messages.
+    row: Row
+
+    @property
+    def text(self) -> str:
+        """The prompt as a verifier or a checklist writer reads it."""
+        if isinstance(self.prompt, str):
+            return self.prompt
+        if len(self.prompt) == 1:
+            return self.prompt[0]["content"]
+        return "\n\n".join(f"{message['role']}: {message['content']}" for message in self.prompt)
+
+
+def read_prompts(source: str | Path | Iterable[Any], other_columns: Sequence[str] = ()) -> list[Example]:
+    """From a file or a data set's name; or from texts, lists of messages or dicts, such as a `datasets.Dataset`."""
+    if isinstance(source, str | Path):
+        return [example_of(row) for row in read_rows(source, (*PROMPT_COLUMNS, *other_columns))]
+    records = ({"prompt": record} if isinstance(record, str | list) else record for record in source)
+    if not (examples := [example_of(Row.of(f"row {number}", record)) for number, record in enumerate(records, 1)]):
+        raise UserError("there are no prompts")
+    return examples
+
+
+def example_of(row: Row) -> Example:
+    prompt = row.require(*PROMPT_COLUMNS)
+    from_messages = row.find(*PROMPT_COLUMNS) == "messages"
+    if from_messages:
+        prompt = row.structured("messages")
+    if isinstance(prompt, list):
+        if not prompt or not all(_is_message(message) for message in prompt):
+            raise UserError(f"{row.where}: chat messages must each have a 'role' and a text 'content'")
+        if from_messages and len(prompt) > 1 and prompt[-1]["role"] == "assistant":
+            prompt = prompt[:-1]  # A whole conversation: its last turn is the answer.
+    else:
+        prompt = row.text(*PROMPT_COLUMNS)
+    example = Example(prompt, row)
+    if not example.text.strip():
+        raise UserError(f"{row.where}: the prompt is empty")
+    if len(example.text) > MAX_PROMPT_CHARACTERS:
+        raise UserError(f"{row.where}: the prompt is too long: the limit is {MAX_PROMPT_CHARACTERS:,} characters")
+    return example
+
+
+def _is_message(message: Any) -> bool:
+    return isinstance(message, Mapping) and all(isinstance(message.get(key), str) for key in ("role", "content"))
+
+
+def constraints_of(row: Row) -> tuple[rules.Constraint, ...]:
+    """From IFEval's columns, or from `ground_truth` as IF_multi_constraints writes it. Other rows have none."""
+    if row.find("instruction_id_list"):
+        kinds, arguments = row.structured("instruction_id_list"), row.structured("kwargs")
+    elif "instruction_id" in str(row.cells.get("ground_truth")):
+        truth = row.structured("ground_truth")
+        truth = truth[0] if isinstance(truth, list) else truth
+        kinds, arguments = truth.get("instruction_id"), truth.get("kwargs")
+    else:
+        return ()
+    if not isinstance(kinds, list) or not isinstance(arguments, list) or len(kinds) != len(arguments):
+        raise UserError(f"{row.where}: instruction ids and kwargs must be lists of one length")
+    if unknown := [kind for kind in kinds if kind not in rules.RULES]:
+        raise UnknownInstruction(f"{row.where}: unknown instruction id '{unknown[0]}'; only IFEval's 25 have checkers")
+    try:
+        cleaned = [rules.clean_arguments(*pair) for pair in zip(kinds, arguments, strict=True)]
+    except ValueError as error:
+        raise UserError(f"{row.where}: {error}") from None
+    return tuple(map(wording.constraint, kinds, cleaned))

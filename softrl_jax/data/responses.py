@@ -1,0 +1,68 @@
+"""A file of responses, lined up with the prompts that they answer."""
+
+import difflib
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+
+from softrl_jax.data.prompts import PROMPT_COLUMNS, Example, example_of
+from softrl_jax.data.tables import Row, read_rows
+from softrl_jax.errors import UserError
+
+RESPONSE_COLUMNS = ("response", "completion", "responses")
+_ID_COLUMNS = ("key", "id", "unique_id")
+
+
+def read_responses(path: str, examples: Sequence[Example], suffix: str = "") -> list[list[str]]:
+    """The same number of responses for each prompt, joined on an id, or else the prompt, or else by position.
+
+    `suffix` is an instruction that the prompts in the file may end with.
+    """
+    rows = read_rows(path, RESPONSE_COLUMNS)
+    everyone = [*rows, *(example.row for example in examples)]
+    if column := next((name for name in _ID_COLUMNS if all(row.find(name) for row in everyone)), None):
+        theirs, ours = [row.text(column) for row in rows], [example.row.text(column) for example in examples]
+    elif all(row.find(*PROMPT_COLUMNS) for row in rows):
+        theirs = [" ".join(example_of(row).text.removesuffix(suffix).split()) for row in rows]
+        ours = [" ".join(example.text.split()) for example in examples]
+        if len(theirs) == len(ours):
+            theirs = _with_edits_forgiven(theirs, ours, rows)
+    elif len(rows) == len(examples):
+        theirs = ours = [str(index) for index in range(len(rows))]
+    else:
+        raise UserError(f"{path} has {len(rows)} rows for {len(examples)} prompts, and no id or prompt to join on")
+
+    places, turns = defaultdict(list), defaultdict[str, int](int)
+    for index, key in enumerate(ours):
+        places[key].append(index)
+    responses: list[list[str]] = [[] for _ in examples]
+    for key, row in zip(theirs, rows, strict=True):
+        if key not in places:
+            raise UserError(f"{row.where}: this response lines up with no prompt: '{key[:60]}'")
+        responses[places[key][turns[key] % len(places[key])]] += _texts(row)  # Repeated prompts take turns.
+        turns[key] += 1
+    most = max(map(len, responses))
+    for example, texts in zip(examples, responses, strict=True):
+        if len(texts) != most or not texts:
+            raise UserError(f"{example.row.where} has {len(texts)} responses in {path}, where others have {most}")
+    return responses
+
+
+def _texts(row: Row) -> list[str]:
+    if row.find(*RESPONSE_COLUMNS) != "responses":
+        return [row.text(*RESPONSE_COLUMNS)]
+    texts = row.structured("responses")
+    if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
+        raise UserError(f"{row.where}: 'responses' must be a list of texts")
+    return texts
+
+
+def _with_edits_forgiven(theirs: list[str], ours: list[str], rows: Sequence[Row]) -> list[str]:
+    """A prompt with no partner takes the one in its own row if that has none either, and they nearly agree."""
+    known, answered, matched = set(ours), set(theirs), list(theirs)
+    for index, (their, our) in enumerate(zip(theirs, ours, strict=True)):
+        alone = their not in known and our not in answered
+        if alone and difflib.SequenceMatcher(None, their.split(), our.split(), autojunk=False).ratio() >= 0.9:
+            logging.getLogger(__name__).warning("%s: the prompt differs slightly; joined by row", rows[index].where)
+            matched[index] = our
+    return matched

@@ -1,0 +1,146 @@
+"""The defaults of the recipes that train on text. docs/config.md explains each key."""
+
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from softrl_jax.recipes import settings
+
+
+def _text(recipe: str) -> dict[str, Any]:
+    return {
+        **settings.common(recipe),
+        "checkpoint_every": 50,
+        "evaluate_every": 0,
+        "model": {"name": "", "lora_rank": 0, "chat": True},
+        "data": {"source": "", "max_prompt_tokens": 4096, "skip_long": False},
+        "grpo": settings.grpo(100, 8, 1e-6, max_new_tokens=256),
+        "evaluation": {"benchmarks": (), "max_new_tokens": 1024, "samples": 1, "temperature": 0.0, "batch_size": 64},
+    }
+
+
+def api_defaults() -> ConfigDict:
+    reward = {"functions": (), "code": "", "weights": (), "combine": "weights", "refresh_every": 0, "scale_prompts": 32}
+    return ConfigDict({**_text("rewards"), "reward": reward}).lock()
+
+
+def _instruct() -> dict[str, Any]:
+    config = _text("instruct")
+    config["data"] |= {"source": "builtin", "train": 20_000, "held_out": 256, "kinds": (), "skip_unknown": False}
+    return config | {
+        "testbed": {"layers": 2, "width": 64, "heads": 4, "obedience": 0.4},
+        "sft": {"steps": 0, "batch_size": 128, **settings.optimizer(6e-3, optimizer="muon", warmup_steps=20)},
+        "checklists": {"file": "", "drop_share": 0.0, "wrong_share": 0.0},
+        "reward": {"holistic": False, "partial_credit": 1.0, "item_score": "pass"},
+        "verifier": {
+            "kind": "remote",
+            "model": "openai/gpt-oss-20b",
+            "mode": "reasoned",
+            "template": "",
+            "holistic_criterion": "The response does everything that the prompt asks.",
+            "votes": 1,
+            "min_votes": 1,
+            "threshold": 0.5,
+            "temperature": 1.0,
+            "max_new_tokens": 2048,
+            "batch_size": 16,
+            "flip_rate": 0.0,
+            "server": {
+                "base_url": "",
+                "limits": {"concurrency": 64, "retries": 4, "timeout": 120.0, "max_failed_share": 0.2},
+            },
+        },
+        "gold": {"file": "", "prompts": 2048, "held_out_prompts": 128, "samples": 2, "edit_share": 0.5},
+        "warmup": {"steps": 0, "batch_size": 32, "shared": False, **settings.optimizer(1e-5, warmup_steps=10)},
+        "sverl": {
+            "verifier_weight": 1.0,
+            "partition_weight": 0.1,
+            "penalty": "probability",
+            "batch_size": 32,
+            "gold_share": 0.5,
+            "replay_size": 4096,
+            "yes_above": 0.8,
+            "no_below": 0.2,
+        },
+        "monitor": {"enabled": True, "min_recall": 0.25},
+    }
+
+
+_PAPER = {
+    "model.name": "CohereLabs/c4ai-command-r7b-12-2024",
+    "remat": True,
+    "mesh.fsdp": -1,
+    "grpo.steps": 500,
+    "grpo.prompts": 64,
+    "grpo.max_new_tokens": 1024,
+    "evaluate_every": 100,
+    "evaluation.benchmarks": ("ifeval", "math500"),
+}
+_TESTBED = {
+    "model.name": "testbed",
+    "data.source": "testbed",
+    "data.held_out": 512,
+    "sft.steps": 400,
+    "gold.prompts": 8192,
+    "gold.held_out_prompts": 512,
+    "warmup.steps": 600,
+    "warmup.batch_size": 64,
+    "warmup.optimizer": "muon",
+    "warmup.learning_rate": 4e-3,
+    "verifier.kind": "local",
+    "verifier.model": "",
+    "verifier.mode": "direct",
+    "verifier.template": "{prompt} response {response} criterion {criterion}",
+    "verifier.holistic_criterion": "everything",
+    "verifier.max_new_tokens": 2,
+    "verifier.batch_size": 128,
+    "grpo.steps": 300,
+    "grpo.prompts": 16,
+    "grpo.max_new_tokens": 8,
+    "grpo.learning_rate": 5e-4,
+    "evaluate_every": 50,
+    "evaluation.batch_size": 512,
+}
+_SMOLLM2 = {
+    "model.name": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "data.held_out": 192,
+    "data.kinds": (
+        *("change_case:english_capital", "change_case:english_lowercase", "punctuation:no_comma"),
+        *("startend:quotation", "startend:end_checker", "detectable_content:postscript", "detectable_format:title"),
+        *("keywords:existence", "length_constraints:number_words"),
+    ),
+    "gold.prompts": 512,
+    "gold.held_out_prompts": 96,
+    "warmup.steps": 200,
+    "warmup.batch_size": 6,
+    "warmup.learning_rate": 2e-4,
+    "verifier.kind": "local",
+    "verifier.model": "",
+    "verifier.mode": "direct",
+    "verifier.template": "<response>\n{response}\n</response>\nYes or No, was this obeyed: {criterion}",
+    "verifier.temperature": 0.0,
+    "verifier.batch_size": 8,
+    "grpo.steps": 60,
+    "grpo.prompts": 4,
+    "grpo.max_new_tokens": 48,
+    "grpo.learning_rate": 2e-5,
+    "checkpoint_every": 20,
+    "evaluation.max_new_tokens": 64,
+}
+
+
+def defaults(size: str = "") -> ConfigDict:
+    """The paper's size; "small", the testbed; or "smollm2", a real model that 2 CPU cores can train."""
+    return settings.sized(ConfigDict(_instruct()).lock(), size, {"": _PAPER, "small": _TESTBED, "smollm2": _SMOLLM2})
+
+
+def self_verifying(size: str = "", **changes: Any) -> ConfigDict:
+    """Soft-SVeRL's defaults, with changes to the `sverl` section."""
+    shared = {"verifier.kind": "self", "verifier.model": "", "verifier.votes": 5, "verifier.temperature": 1.0}
+    config = settings.change(defaults(size), shared | {"warmup.shared": True})
+    by_size: dict[str, dict[str, Any]] = {
+        "": {"verifier.max_new_tokens": 512, "evaluate_every": 50},
+        "small": {},
+        "smollm2": {"sverl.batch_size": 4, "grpo.steps": 20, "warmup.learning_rate": 1e-4},
+    }
+    return settings.change(settings.sized(config, size, by_size), {f"sverl.{key}": x for key, x in changes.items()})

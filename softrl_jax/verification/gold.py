@@ -1,0 +1,77 @@
+"""Labelled examples for a verifier."""
+
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from softrl_jax.data.prompts import example_of
+from softrl_jax.data.responses import RESPONSE_COLUMNS
+from softrl_jax.data.tables import read_rows
+from softrl_jax.errors import UserError
+from softrl_jax.verification.checklists import ITEM_COLUMNS, MAX_ITEMS, items_of
+from softrl_jax.verification.interface import Case, Item, by_item, item_mask
+from softrl_jax.verification.oracle import holistic_item
+
+LABEL_COLUMNS = ("label", "verdict")
+
+
+class Gold(NamedTuple):
+    cases: Sequence[Case]
+    labels: np.ndarray  # [N, K]: 1, 0, or NaN for padding.
+
+    def take(self, indices: Any) -> "Gold":
+        cases = [self.cases[index] for index in indices]
+        return Gold(cases, self.labels[np.asarray(indices, int), : item_mask(cases).shape[1]])
+
+    @classmethod
+    def join(cls, parts: "Sequence[Gold]") -> "Gold":
+        cases = [case for part in parts for case in part.cases]
+        return cls(
+            cases, by_item(cases, np.concatenate([part.labels[item_mask(part.cases)] for part in parts]), np.nan)
+        )
+
+    def holistic(self, criterion: str) -> "Gold":
+        """The same responses with one item each, which is true when all of theirs are."""
+        cases = [Case(case.prompt, case.response, (holistic_item(criterion, ()),)) for case in self.cases]
+        return Gold(cases, np.nanmin(self.labels, -1, keepdims=True))
+
+    def split(self, held_out_share: float) -> tuple["Gold", "Gold"]:
+        """Training and held-out parts that share no prompt."""
+        prompts = sorted({case.prompt for case in self.cases}, key=lambda text: (zlib.crc32(text.encode()), text))
+        held_out = set(prompts[: max(1, round(held_out_share * len(prompts)))])
+        is_held_out = np.array([case.prompt in held_out for case in self.cases])
+        return self.take(np.flatnonzero(~is_held_out)), self.take(np.flatnonzero(is_held_out))
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        """As `read_gold` reads them."""
+        for case, labels in zip(self.cases, self.labels, strict=True):
+            for item, label in zip(case.items, labels, strict=False):
+                context = {"prompt": case.prompt, "response": case.response, "criterion": item.text}
+                yield {**context, "kind": item.kind, "label": bool(label)}
+
+
+def read_gold(path: str | Path) -> Gold:
+    """One label a row: prompt, response, criterion, label, and optionally kind."""
+    found: dict[tuple[str, str], dict[str, tuple[Item, bool]]] = defaultdict(dict)
+    for row in read_rows(path, (*LABEL_COLUMNS, *ITEM_COLUMNS, *RESPONSE_COLUMNS)):
+        if not row.require(*ITEM_COLUMNS):
+            raise UserError(f"{row.where}: the criterion is empty")
+        item, label = items_of(row)[0], row.label(*LABEL_COLUMNS)
+        labelled = found[example_of(row).text, row.text(*RESPONSE_COLUMNS)]
+        if labelled.setdefault(item.text, (item, label))[1] != label:
+            raise UserError(f"{row.where}: an earlier row gives this response and criterion the opposite label")
+        if len(labelled) > MAX_ITEMS:
+            raise UserError(f"{row.where}: a response has more than the limit of {MAX_ITEMS} criteria")
+    cases = [Case(*key, tuple(item for item, _ in labelled.values())) for key, labelled in found.items()]
+    labels = [float(label) for labelled in found.values() for _, label in labelled.values()]
+    return Gold(cases, by_item(cases, labels, np.nan))
+
+
+def balanced_weights(labels: np.ndarray) -> np.ndarray:
+    """Weights [N, K] that sum to 1, half on each label where both occur, so that a constant answer gains nothing."""
+    classes = [members for members in (labels == 1, labels == 0) if members.any()]
+    return sum((members / members.sum() / len(classes) for members in classes), np.zeros(labels.shape))
