@@ -7,19 +7,17 @@ from softrl_jax.recipes import settings
 _SMALL = {
     "puzzles.encoding": "compact",
     "puzzles.max_clues": 8,
-    "puzzles.train": 500_000,
+    "puzzles.train": 250_000,
     "puzzles.validation": 1024,
-    "puzzles.test": 4096,
     "model.layers": 3,
     "model.width": 64,
     "model.max_length": 64,
-    "sft.steps": 5000,
+    "sft.steps": 1600,
     "sft.batch_size": 128,
     "sft.learning_rate": 6e-3,
-    "grpo.steps": 600,
-    "grpo.prompts": 32,
-    "grpo.learning_rate": 2e-4,
-    "evaluate_every": 200,
+    "grpo.steps": 700,
+    "grpo.learning_rate": 3e-4,
+    "evaluate_every": 100,
 }
 
 
@@ -49,7 +47,7 @@ def defaults(size: str = "") -> ConfigDict:
                 "order": "random",
                 **settings.optimizer(2e-3, optimizer="muon", weight_decay=0.01, warmup_steps=100),
             },
-            "grpo": settings.grpo(1500, 128, 5e-5, warmup_steps=20),
+            "grpo": settings.grpo(1500, 128, 1e-4, optimizer="muon", warmup_steps=20),
             "reward": {"solve_weight": 0.99, "refresh_every": 0, "normalize_each": False},
         }
     ).lock()

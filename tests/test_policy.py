@@ -1,0 +1,149 @@
+"""Trunk-and-branch attention, the sampler and log-probabilities, against the plain computation."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from softrl_jax.mesh import make_mesh
+from softrl_jax.models.attention import PAD
+from softrl_jax.models.precision import cast_matrices
+from softrl_jax.policy import language_model, padding
+from softrl_jax.policy.chat import Chat
+from softrl_jax.policy.distribution import Sampling, draw, shape_logits
+from softrl_jax.policy.sampler import Prompts, Sampler
+from softrl_jax.policy.scoring import Sequences, log_probs
+from tests.support import flat, tiny_decoder
+
+PROMPTS = [[1, 2, 3, 4, 5, 6, 0], [7], [0, 9, 3]]
+COMPLETIONS = [[[1, 2, 3, 4, 5, 0], [0], [4, 4]], [[9], [3, 1, 0], [2, 2]], [[5, 6, 7, 8, 9, 10], [1], [0, 0, 0]]]
+KEY = jax.random.key(0)
+
+
+def plain_logits(model, variables, ids):
+    """One row, with one causal mask: a second implementation that shares no code with the decoder."""
+    params, config, steps = variables["params"], model.config, np.arange(len(ids))
+
+    def norm(x, scale):
+        return x / jnp.sqrt((x**2).mean(-1, keepdims=True) + config.norm_eps) * scale["weight"]
+
+    x = params["embedding"][np.array(ids)]
+    for index, layer in enumerate(config.layers):
+        weights = params[f"layer_{index}"]
+        normed = norm(x, weights["attention_norm"])
+        q, k, v = ((normed @ weights[name]["weight"].T).reshape(len(ids), -1, 4) for name in ("query", "key", "value"))
+        turn = np.exp(1j * steps[:, None, None] * np.array(layer.rope))
+        q, k = ((part[..., :2] + 1j * part[..., 2:]) * turn for part in (q, k))
+        scores = jnp.einsum("qhd,khd->hqk", q, k.conj().repeat(2, 1)).real / 2
+        back = steps[:, None] - steps
+        attention = jax.nn.softmax(jnp.where((back >= 0) & (back < (layer.window or 99)), scores, -jnp.inf))
+        x += jnp.einsum("hqk,khd->qhd", attention, v.repeat(2, 1)).reshape(len(ids), -1) @ weights["out"]["weight"].T
+        gate, up = (norm(x, weights["mlp_norm"]) @ weights[name]["weight"].T for name in ("gate", "up"))
+        x += (jax.nn.silu(gate) * up) @ weights["down"]["weight"].T
+    return norm(x, params["final_norm"]) @ params["embedding"].T
+
+
+def plain_log_probs(model, variables, prompt, completion, temperature=1.0):
+    logits = plain_logits(model, variables, prompt + completion)[len(prompt) - 1 : -1]
+    return jax.nn.log_softmax(logits / temperature)[np.arange(len(completion)), np.array(completion)]
+
+
+def arrays(prompt_width=7, completion_width=6):
+    completions = np.stack([padding.pad_right(group, 3, completion_width) for group in COMPLETIONS])
+    return Prompts.repeated(padding.pad_left(PROMPTS, 3, prompt_width), 3), completions
+
+
+def value_and_gradient(function, variables):
+    def total(variables):
+        values = function(variables)
+        return (values * np.cos(np.arange(len(values)))).sum(), values
+
+    (_, values), gradient = jax.jit(jax.value_and_grad(total, has_aux=True))(variables)
+    return np.asarray(values), flat(gradient)
+
+
+@functools.cache
+def expected():
+    model, variables = tiny_decoder()
+    pairs = [(prompt, row) for prompt, group in zip(PROMPTS, COMPLETIONS, strict=True) for row in group]
+    return value_and_gradient(lambda v: jnp.concatenate([plain_log_probs(model, v, *pair) for pair in pairs]), variables)
+
+
+@pytest.mark.parametrize("variant", ["shared", "extra padding", "packed", "remat and chunks", "bfloat16"])
+def test_values_and_gradients_equal_the_row_by_row_ones(variant, monkeypatch):
+    model, variables = tiny_decoder(remat=variant == "remat and chunks", dtype=variant if variant == "bfloat16" else "float32")
+    sequences = Sequences.unpacked(*(arrays(12, 9) if variant == "extra padding" else arrays()))
+    if variant == "packed":
+        monkeypatch.setattr(padding, "_WORTH_PACKING", 1)
+        sequences = padding.packed(*arrays(completion_width=20))
+        assert sequences.tree.branches.ids.shape == (3, 2, 6)
+    mask, limit = np.asarray(sequences.mask), 150 if variant == "remat and chunks" else 10**6
+    found = value_and_gradient(lambda v: log_probs(model, v, sequences, Sampling(), limit)[mask], variables)
+    for ours, plain in zip(found, expected(), strict=True):
+        assert np.linalg.norm(ours - plain) < (0.05 if variant == "bfloat16" else 1e-5) * np.linalg.norm(plain)
+
+
+@pytest.mark.parametrize("sampling", [Sampling(0.6), Sampling(0.8, top_p=0.7), Sampling(top_k=3)])
+def test_sampler_and_loss_use_one_distribution(sampling):
+    (model, variables), prompts = tiny_decoder(), arrays()[0]
+    drawn = jax.jit(Sampler(model, 7).sample)(variables, prompts, sampling, KEY)
+    scored = jax.jit(log_probs, static_argnums=0)(model, variables, Sequences.unpacked(prompts, drawn.ids), sampling)
+    np.testing.assert_allclose(drawn.log_probs, scored, atol=1e-4)
+    plain = jax.jit(lambda v: plain_log_probs(model, v, PROMPTS[0], ids, sampling.temperature)) if (ids := drawn.ids[0, 0].tolist()) else None
+    assert np.allclose(scored[0, 0], plain(variables), atol=1e-4) == (sampling.temperature == 0.6)
+
+
+def test_truncation_by_hand():
+    logits = jnp.log(jnp.array([0.5, 0.3, 0.15, 0.05]))
+    np.testing.assert_allclose(jax.nn.softmax(shape_logits(logits, Sampling(top_p=0.7))), [0.625, 0.375, 0, 0], atol=1e-6)
+    assert np.isfinite(shape_logits(logits, Sampling(top_k=1), keep=jnp.array(3))).tolist() == [True, False, False, True]
+
+
+def test_draws_follow_the_distribution_across_blocks():
+    chances = np.full(600, 1e-9)
+    chances[[3, 255, 256, 599]] = 0.1, 0.2, 0.3, 0.4
+    tokens, log_prob = jax.jit(draw)(KEY, np.tile(np.log(chances), (8000, 1)), Sampling())
+    np.testing.assert_allclose(np.bincount(tokens, minlength=600) / 8000, chances, atol=0.02)
+    np.testing.assert_allclose(np.exp(log_prob), chances[tokens], rtol=1e-4)
+
+
+def test_every_stop_id_ends_a_row_and_only_the_first_is_trained_on():
+    (model, variables), prompts = tiny_decoder(), Prompts.repeated(padding.pad_left(PROMPTS, 3, 7), 16)
+    ids = np.asarray(jax.jit(Sampler(model, 40, (0, 5)).sample)(variables, prompts, Sampling(3.0), KEY).ids)
+    mask, stops = np.asarray(Sequences.unpacked(prompts, ids).mask), np.isin(ids, (0, 5))
+    assert (mask == (np.cumsum(stops, -1) - stops == 0)).all()
+    assert set(ids[stops]) == {0, 5} and (ids[~mask] == PAD).all()
+
+
+def test_a_cast_copy_is_the_same_policy():
+    model, variables = tiny_decoder(dtype="bfloat16")
+    score = jax.jit(lambda v: log_probs(model, v, Sequences.unpacked(*arrays()), Sampling()))
+    np.testing.assert_allclose(score(variables), score(cast_matrices(variables, "bfloat16")), atol=1e-6)
+
+
+@pytest.mark.parametrize(("trunks", "group"), [(16, 1), (2, 8)])
+def test_dropping_finished_rows_keeps_each_row_with_its_prompt(trunks, group, monkeypatch):
+    monkeypatch.setattr(language_model, "_FEWEST_ROWS", 4)
+    shapes, decode = [], language_model._decode
+    monkeypatch.setattr(language_model, "_decode", lambda *a: shapes.append(a[2].live.shape) or decode(*a))
+    (model, variables), rng = tiny_decoder(), np.random.default_rng(0)
+    prompts = Prompts.repeated(padding.pad_left([rng.integers(1, 11, 2 + n % 5) for n in range(trunks)], trunks, 7), group)
+    lm = language_model.LanguageModel(model, Chat(None, (0,)), make_mesh())
+    drawn = lm.complete(variables, prompts, 80, Sampling(3.0), KEY)
+    assert np.prod(shapes[-1]) == 4 and ((drawn.ids == 0).sum(-1) == 1).all()
+    scored = jax.jit(log_probs, static_argnums=0)(model, variables, Sequences.unpacked(prompts, drawn.ids), Sampling(3.0))
+    np.testing.assert_allclose(drawn.log_probs, scored, atol=1e-4)
+
+
+def test_memory_follows_the_chunk_at_a_large_vocabulary():
+    model, variables = tiny_decoder(256_000)
+    sequences = Sequences.unpacked(Prompts.repeated(np.ones((2, 4), int), 8), np.ones((2, 8, 64), int))
+
+    def scratch_bytes(limit):
+        gradient = jax.grad(lambda v, s: log_probs(model, v, s, Sampling(), limit).sum())
+        return jax.jit(gradient).lower(variables, sequences).compile().memory_analysis().temp_size_in_bytes
+
+    all_logits = 2 * 8 * 64 * 256_000 * 4
+    assert scratch_bytes(2**22) < scratch_bytes(2**24) < all_logits / 3
