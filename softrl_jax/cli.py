@@ -24,10 +24,13 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     return argparse.ArgumentParser(description=description, formatter_class=formatter, allow_abbrev=False)
 
 
-def config_parser(description: str | None) -> argparse.ArgumentParser:
+def config_parser(description: str | None, trains: bool = True) -> argparse.ArgumentParser:
     flags = parser(description)
     flags.epilog = "Set any config key with --config.KEY=VALUE, such as --config.grpo.steps=100."
     flags.add_argument("--config", required=True, help="a config file or a packaged config's name, and maybe :small")
+    flags.set_defaults(workdir=None, distributed=False, coordinator=None, num_processes=None, process_id=None)
+    if not trains:
+        return flags
     flags.add_argument("--workdir", help="the run's folder, local or gs:// (default: runs/<config name>)")
     hosts = flags.add_argument_group("several hosts")
     hosts.add_argument("--distributed", action="store_true", help="join the other hosts of a TPU pod or Slurm job")
@@ -81,6 +84,11 @@ def load_config(spec: str, overrides: dict[str, str] | None = None) -> tuple[Any
     except (AttributeError, KeyError, TypeError) as error:  # How a locked ConfigDict refuses a key or a type.
         raise UserError(f"{path}: {error}") from None
     for key, text in (overrides or {}).items():
+        if key.startswith("grid.") and "grid" in config:
+            key = key.removeprefix("grid.")
+            values = tuple(_typed(part, settings.require_key(config.base, key)) for part in text.split(","))
+            config.grid = tuple((dict(config.grid) | {key: values}).items())
+            continue
         # A sweep passes on to its members the keys that are not its own.
         target = config.base if "base" in config and key not in settings.flatten(config) else config
         settings.change(target, {key: _typed(text, settings.require_key(target, key))})

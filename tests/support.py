@@ -16,19 +16,50 @@ from softrl_jax.recipes import settings
 
 ROOT = Path(__file__).parents[1]
 TINY_PUZZLES = {
-    **{"dtype": "float32", "model.layers": 1, "model.width": 16, "model.heads": 2},
-    **{"puzzles.train": 60, "puzzles.validation": 16, "puzzles.test": 16},
-    **{"sft.steps": 4, "sft.batch_size": 16, "sft.optimizer": "adamw", "sft.warmup_steps": 0},
-    **{"grpo.steps": 6, "grpo.prompts": 16, "grpo.group_size": 4, "grpo.optimizer": "adamw", "grpo.beta": 0.04},
-    **{"log_every": 2, "checkpoint_every": 2, "evaluate_every": 0},
+    "dtype": "float32",
+    "model.layers": 1,
+    "model.width": 16,
+    "model.heads": 2,
+    "puzzles.train": 60,
+    "puzzles.validation": 16,
+    "puzzles.test": 16,
+    "sft.steps": 4,
+    "sft.batch_size": 16,
+    "sft.optimizer": "adamw",
+    "sft.warmup_steps": 0,
+    "grpo.steps": 6,
+    "grpo.prompts": 16,
+    "grpo.group_size": 4,
+    "grpo.optimizer": "adamw",
+    "grpo.beta": 0.04,
+    "log_every": 2,
+    "checkpoint_every": 2,
+    "evaluate_every": 0,
 }
 TINY_INSTRUCT = {
-    **{"dtype": "float32", "testbed.layers": 1, "testbed.width": 16, "testbed.heads": 2},
-    **{"data.train": 64, "data.held_out": 16, "gold.prompts": 16, "gold.held_out_prompts": 16},
-    **{"sft.steps": 20, "sft.batch_size": 16, "sft.optimizer": "adamw", "sft.warmup_steps": 0},
-    **{"warmup.steps": 2, "warmup.batch_size": 16, "warmup.optimizer": "adamw", "sverl.batch_size": 16},
-    **{"grpo.steps": 4, "grpo.prompts": 4, "grpo.group_size": 4, "verifier.batch_size": 16},
-    **{"checkpoint_every": 2, "evaluate_every": 0, "monitor.enabled": False},
+    "dtype": "float32",
+    "testbed.layers": 1,
+    "testbed.width": 16,
+    "testbed.heads": 2,
+    "data.train": 64,
+    "data.held_out": 16,
+    "gold.prompts": 16,
+    "gold.held_out_prompts": 16,
+    "sft.steps": 20,
+    "sft.batch_size": 16,
+    "sft.optimizer": "adamw",
+    "sft.warmup_steps": 0,
+    "warmup.steps": 2,
+    "warmup.batch_size": 16,
+    "warmup.optimizer": "adamw",
+    "sverl.batch_size": 16,
+    "grpo.steps": 4,
+    "grpo.prompts": 4,
+    "grpo.group_size": 4,
+    "verifier.batch_size": 16,
+    "checkpoint_every": 2,
+    "evaluate_every": 0,
+    "monitor.enabled": False,
 }
 
 
@@ -44,7 +75,9 @@ def flags_of(name, tiny, workdir, changes=None):
 def start(experiment, *flags, devices=1, **environment):
     environment = {**os.environ, "JAX_NUM_CPU_DEVICES": str(devices), **environment}
     command = [sys.executable, "-m", f"experiments.{experiment}", *map(str, flags)]
-    return subprocess.Popen(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    return subprocess.Popen(
+        command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
 
 
 def finish(process):

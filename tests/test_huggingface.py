@@ -19,8 +19,15 @@ from softrl_jax.policy.distribution import Sampling
 from softrl_jax.policy.sampler import Prompts, Sampler
 
 SIZES = {
-    **{"vocab_size": 40, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2},
-    **{"num_attention_heads": 4, "num_key_value_heads": 2, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2},
+    "vocab_size": 40,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
 }
 WINDOWED = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
@@ -48,7 +55,9 @@ def their_logits(model, ids, fork):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_matches_transformers_and_exports_back(family, tiny_model, tmp_path, monkeypatch):
     torch.manual_seed(0)
-    theirs = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **FAMILIES[family]))
+    theirs = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(family, **FAMILIES[family])
+    )
     for parameter in theirs.eval().parameters():
         parameter.data += 0.2 * torch.randn_like(parameter)
     theirs.save_pretrained(tmp_path / "model", max_shard_size="20KB")
@@ -75,7 +84,9 @@ def test_real_models_match_transformers(name):
     pretrained, text = Pretrained.open(name), "The capital of France is"
     tokenizer, theirs = pretrained.tokenizer, transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32")
     if tokenizer.chat_template:
-        ids = tokenizer.apply_chat_template([{"role": "user", "content": text}], add_generation_prompt=True)["input_ids"]
+        ids = tokenizer.apply_chat_template([{"role": "user", "content": text}], add_generation_prompt=True)[
+            "input_ids"
+        ]
     else:
         ids = tokenizer(text)["input_ids"]
     chat = Chat(tokenizer, pretrained.stop_ids)
@@ -83,7 +94,9 @@ def test_real_models_match_transformers(name):
     ours = our_logits(pretrained, pretrained.load(make_mesh()), np.array([ids]), 2)
     np.testing.assert_allclose(ours, their_logits(theirs, [ids], 2), atol=1e-3)
     expected = theirs.generate(torch.tensor([ids]), max_new_tokens=12, do_sample=False)[0, len(ids) :]
-    assert generate(name, [text], max_new_tokens=12, dtype="float32") == [tokenizer.decode(expected, skip_special_tokens=True)]
+    assert generate(name, [text], max_new_tokens=12, dtype="float32") == [
+        tokenizer.decode(expected, skip_special_tokens=True)
+    ]
 
 
 def edited(tiny_model, tmp_path, file, **changes):
@@ -130,14 +143,20 @@ def test_missing_and_gated_models_say_so(tmp_path, monkeypatch):
 
 
 def test_every_eos_id_of_the_generation_config_is_a_stop_id(tiny_model, tmp_path):
-    assert Pretrained.open(edited(tiny_model, tmp_path, "generation_config.json", eos_token_id=[3, 2])).stop_ids == (0, 2, 3)
+    assert Pretrained.open(edited(tiny_model, tmp_path, "generation_config.json", eos_token_id=[3, 2])).stop_ids == (
+        0,
+        2,
+        3,
+    )
 
 
 def test_prompts_get_one_bos_and_no_eos(tiny_model):
     import tokenizers
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_model)
-    framing = tokenizers.processors.TemplateProcessing(single="<user> $A <end>", special_tokens=[("<user>", 2), ("<end>", 0)])
+    framing = tokenizers.processors.TemplateProcessing(
+        single="<user> $A <end>", special_tokens=[("<user>", 2), ("<end>", 0)]
+    )
     tokenizer.backend_tokenizer.post_processor = framing
     assert tokenizer("ant")["input_ids"] == [2, 4, 0]
     assert Chat(tokenizer, (0,)).encode(["ant", [{"role": "user", "content": "ant"}]]) == [[2, 4, 3]] * 2

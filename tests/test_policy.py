@@ -68,12 +68,16 @@ def value_and_gradient(function, variables):
 def expected():
     model, variables = tiny_decoder()
     pairs = [(prompt, row) for prompt, group in zip(PROMPTS, COMPLETIONS, strict=True) for row in group]
-    return value_and_gradient(lambda v: jnp.concatenate([plain_log_probs(model, v, *pair) for pair in pairs]), variables)
+    return value_and_gradient(
+        lambda v: jnp.concatenate([plain_log_probs(model, v, *pair) for pair in pairs]), variables
+    )
 
 
 @pytest.mark.parametrize("variant", ["shared", "extra padding", "packed", "remat and chunks", "bfloat16"])
 def test_values_and_gradients_equal_the_row_by_row_ones(variant, monkeypatch):
-    model, variables = tiny_decoder(remat=variant == "remat and chunks", dtype=variant if variant == "bfloat16" else "float32")
+    model, variables = tiny_decoder(
+        remat=variant == "remat and chunks", dtype=variant if variant == "bfloat16" else "float32"
+    )
     sequences = Sequences.unpacked(*(arrays(12, 9) if variant == "extra padding" else arrays()))
     if variant == "packed":
         monkeypatch.setattr(padding, "_WORTH_PACKING", 1)
@@ -91,14 +95,25 @@ def test_sampler_and_loss_use_one_distribution(sampling):
     drawn = jax.jit(Sampler(model, 7).sample)(variables, prompts, sampling, KEY)
     scored = jax.jit(log_probs, static_argnums=0)(model, variables, Sequences.unpacked(prompts, drawn.ids), sampling)
     np.testing.assert_allclose(drawn.log_probs, scored, atol=1e-4)
-    plain = jax.jit(lambda v: plain_log_probs(model, v, PROMPTS[0], ids, sampling.temperature)) if (ids := drawn.ids[0, 0].tolist()) else None
+    plain = (
+        jax.jit(lambda v: plain_log_probs(model, v, PROMPTS[0], ids, sampling.temperature))
+        if (ids := drawn.ids[0, 0].tolist())
+        else None
+    )
     assert np.allclose(scored[0, 0], plain(variables), atol=1e-4) == (sampling.temperature == 0.6)
 
 
 def test_truncation_by_hand():
     logits = jnp.log(jnp.array([0.5, 0.3, 0.15, 0.05]))
-    np.testing.assert_allclose(jax.nn.softmax(shape_logits(logits, Sampling(top_p=0.7))), [0.625, 0.375, 0, 0], atol=1e-6)
-    assert np.isfinite(shape_logits(logits, Sampling(top_k=1), keep=jnp.array(3))).tolist() == [True, False, False, True]
+    np.testing.assert_allclose(
+        jax.nn.softmax(shape_logits(logits, Sampling(top_p=0.7))), [0.625, 0.375, 0, 0], atol=1e-6
+    )
+    assert np.isfinite(shape_logits(logits, Sampling(top_k=1), keep=jnp.array(3))).tolist() == [
+        True,
+        False,
+        False,
+        True,
+    ]
 
 
 def test_draws_follow_the_distribution_across_blocks():
@@ -129,11 +144,15 @@ def test_dropping_finished_rows_keeps_each_row_with_its_prompt(trunks, group, mo
     shapes, decode = [], language_model._decode
     monkeypatch.setattr(language_model, "_decode", lambda *a: shapes.append(a[2].live.shape) or decode(*a))
     (model, variables), rng = tiny_decoder(), np.random.default_rng(0)
-    prompts = Prompts.repeated(padding.pad_left([rng.integers(1, 11, 2 + n % 5) for n in range(trunks)], trunks, 7), group)
+    prompts = Prompts.repeated(
+        padding.pad_left([rng.integers(1, 11, 2 + n % 5) for n in range(trunks)], trunks, 7), group
+    )
     lm = language_model.LanguageModel(model, Chat(None, (0,)), make_mesh())
     drawn = lm.complete(variables, prompts, 80, Sampling(3.0), KEY)
     assert np.prod(shapes[-1]) == 4 and ((drawn.ids == 0).sum(-1) == 1).all()
-    scored = jax.jit(log_probs, static_argnums=0)(model, variables, Sequences.unpacked(prompts, drawn.ids), Sampling(3.0))
+    scored = jax.jit(log_probs, static_argnums=0)(
+        model, variables, Sequences.unpacked(prompts, drawn.ids), Sampling(3.0)
+    )
     np.testing.assert_allclose(drawn.log_probs, scored, atol=1e-4)
 
 

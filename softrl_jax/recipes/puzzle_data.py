@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -12,10 +13,12 @@ from softrl_jax.models.attention import PAD
 from softrl_jax.recipes.settings import cache_folder
 from softrl_jax.tasks.grid import GridTask, Puzzles
 from softrl_jax.tasks.puzzle_sets import SPLITS, cached_split, split_of
+from softrl_jax.tasks.sudoku import Sudoku
 from softrl_jax.tasks.zebra.task import Zebra
 from softrl_jax.training.puzzle_steps import Batch
 
 log = logging.getLogger(__name__)
+TASKS: dict[str, Callable[[str, str, int], GridTask]] = {"zebra": Zebra.of_size, "sudoku": Sudoku.of_size}
 _CHUNK = 2**15  # Puzzles encoded at once, which bounds the scratch memory.
 
 
@@ -25,7 +28,9 @@ class Split(NamedTuple):
 
 
 def make_task(section: ConfigDict) -> GridTask:
-    return Zebra.of_size(section.size, section.encoding, section.max_clues)
+    if section.task not in TASKS:
+        raise UserError(f"config key 'puzzles.task' must be {' or '.join(TASKS)}, not {section.task!r}")
+    return TASKS[section.task](section.size, section.encoding, section.max_clues)
 
 
 def encode(task: GridTask, puzzles: Puzzles, max_length: int, places: list[str] | None = None) -> Split:

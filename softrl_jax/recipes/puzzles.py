@@ -59,14 +59,10 @@ class Experiment:
     def validation(self) -> Batch:
         return self._in_batches(self.splits["validation"].arrays)
 
-    def sft_settings(self) -> dict[str, Any]:
-        """All that the fine-tuned model depends on."""
-        config = self.config.to_dict()
-        keys = ("seed", "dtype", "puzzles", "model", "sft")
-        return {
-            "data": reuse.digest(*map(np.ascontiguousarray, self.splits["train"].arrays)),
-            **{key: config[key] for key in keys},
-        }
+    @staticmethod
+    def sft_settings(config: ConfigDict) -> dict[str, Any]:
+        """All of a config that the fine-tuned model depends on."""
+        return {key: config.to_dict()[key] for key in ("seed", "dtype", "puzzles", "model", "sft")}
 
     def sft_step(self) -> FineTuneStep:
         sft = self.config.sft
@@ -160,7 +156,8 @@ def run(config: ConfigDict, workdir: str) -> dict[str, Any]:
     experiment = Experiment(config, make_mesh(**config.mesh))
     with open_run(workdir, config.to_dict()) as folder:
         test = experiment.splits["test"]
-        shelf = reuse.shelf(settings.cache_folder(config.cache_dir), "sft", experiment.sft_settings())
+        data = reuse.digest(*map(np.ascontiguousarray, experiment.splits["train"].arrays))
+        shelf = reuse.shelf(settings.cache_folder(config.cache_dir), "sft", [Experiment.sft_settings(config), data])
         state = reuse.train_once(*experiment.phase("sft", [experiment.sft_job()]), folder, shelf, config.profile)
         results: dict[str, Any] = {"sft": experiment.score(state.trainable, test)[0]}
         log.info("after fine-tuning: %s", {name: round(value, 3) for name, value in results["sft"].items()})

@@ -19,7 +19,6 @@ _CHOICES = {
     "ratio": ("token", "sequence"),
     "sft.order": ("random", "solver"),
     "encoding": ("shah", "compact"),
-    "puzzles.task": ("zebra", "sudoku"),
     "verifier.kind": ("local", "remote", "oracle", "self"),
     "verifier.mode": ("direct", "reasoned"),
     "combine": ("weights", "bootstrap", "normalize"),

@@ -1,0 +1,87 @@
+"""A sweep's table: means over seeds, 95% intervals, and differences from the baseline paired by seed."""
+
+import csv
+import io
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from softrl_jax.reporting.intervals import mean_and_margin
+
+Estimate = tuple[float, float]  # A mean, and its interval's half-width.
+_LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$", "–": "--"}
+_LATEX |= {mark: f"\\{mark}" for mark in "&%$#_{}"} | {mark: f"${mark}$" for mark in "<>|"}
+
+
+class Arm(NamedTuple):
+    label: str
+    by_seed: Mapping[int, Mapping[str, Any]]  # Each finished seed's figures.
+    paper: float | None = None
+
+
+class Table(NamedTuple):
+    arms: Sequence[Arm]
+    columns: dict[str, list[Estimate]]
+
+
+def summarise(arms: Sequence[Arm], metrics: Sequence[str], baseline: Arm, start: Arm | None = None) -> Table:
+    """Differences are of the first metric: from the `baseline` arm, and from the `start`, where that is one model."""
+
+    def values(arm: Arm, metric: str) -> dict[int, float]:
+        return {seed: figures[metric] for seed, figures in arm.by_seed.items() if figures.get(metric) is not None}
+
+    def difference(arm: Arm, other: Arm) -> Estimate:
+        ours, theirs = values(arm, metrics[0]), values(other, metrics[0])
+        return mean_and_margin([ours[seed] - theirs[seed] for seed in ours if seed in theirs and arm is not other])
+
+    arms = [start, *arms] if start else arms
+    columns = {metric: [mean_and_margin(list(values(arm, metric).values())) for arm in arms] for metric in metrics}
+    for other in filter(None, (start, baseline)):
+        columns[f"minus {other.label}"] = [difference(arm, other) for arm in arms]
+    order = [metrics[0], *list(columns)[len(metrics) :], *metrics[1:]]
+    return Table(arms, {name: columns[name] for name in order})
+
+
+def cells(table: Table) -> list[list[str]]:
+    """The header and rows, for people."""
+
+    def shown(name: str, mean: float, margin: float) -> str:
+        if math.isnan(mean):
+            return "–"
+        return format(mean, "+.3f" if name.startswith("minus") else ".3f") + (
+            "" if math.isnan(margin) else f" ± {margin:.3f}"
+        )
+
+    rows = [["arm", "seeds", *(name.replace("_", " ") for name in table.columns), "paper"]]
+    for index, arm in enumerate(table.arms):
+        figures = [shown(name, *column[index]) for name, column in table.columns.items()]
+        rows.append([arm.label, str(len(arm.by_seed)), *figures, "–" if arm.paper is None else f"{arm.paper:g}"])
+    return rows if any(arm.paper is not None for arm in table.arms) else [row[:-1] for row in rows]
+
+
+def markdown(table: Table) -> str:
+    header, *rows = ([re.sub(r"([\\|<*`\[])", r"\\\1", " ".join(cell.split())) for cell in row] for row in cells(table))
+    return "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))
+
+
+def latex(table: Table) -> str:
+    rows = cells(table)
+    header, *body = (" & ".join("".join(_LATEX.get(c, c) for c in cell) for cell in row) + " \\\\\n" for row in rows)
+    return f"\\begin{{tabular}}{{l{'r' * (len(rows[0]) - 1)}}}\n{header}\\hline\n{''.join(body)}\\end{{tabular}}\n"
+
+
+def comma_separated(table: Table) -> str:
+    """Unrounded numbers. Text that a spreadsheet would run as a formula starts with an apostrophe."""
+    rows: list[list[Any]] = [
+        ["arm", "seeds", *(name + end for name in table.columns for end in ("", " margin")), "paper"]
+    ]
+    for index, arm in enumerate(table.arms):
+        numbers = [None if math.isnan(x) else x for column in table.columns.values() for x in column[index]]
+        rows.append([arm.label, len(arm.by_seed), *numbers, arm.paper])
+    file = io.StringIO()
+    csv.writer(file).writerows(
+        [f"'{cell}" if isinstance(cell, str) and re.match(r"\s*[=+\-@]|[\t\r]", cell) else cell for cell in row]
+        for row in rows
+    )
+    return file.getvalue()
