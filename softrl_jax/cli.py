@@ -2,6 +2,7 @@
 
 import argparse
 import ast
+import os
 import runpy
 import sys
 from collections.abc import Callable
@@ -107,11 +108,13 @@ def _typed(text: str, current: Any) -> Any:
 
 def _join_hosts(arguments: argparse.Namespace) -> None:
     manual = arguments.coordinator, arguments.num_processes, arguments.process_id
-    if not arguments.distributed and manual == (None, None, None):
+    unasked = manual == (None, None, None)
+    in_cluster = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1 or "," in os.environ.get("TPU_WORKER_HOSTNAMES", "")
+    if unasked and not (arguments.distributed or in_cluster):
         return
     import jax
 
-    if arguments.distributed:
+    if unasked:
         jax.distributed.initialize()
     elif None in manual:
         raise UserError("--coordinator, --num_processes and --process_id go together")

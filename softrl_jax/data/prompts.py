@@ -1,4 +1,4 @@
-"""Prompts, and the rule-checked constraints that some sets attach to them."""
+"""Prompts, as text or as chat messages."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -6,14 +6,9 @@ from typing import Any, NamedTuple
 
 from softrl_jax.data.tables import Row, read_rows
 from softrl_jax.errors import UserError
-from softrl_jax.tasks.instructions import rules, wording
 
 PROMPT_COLUMNS = ("prompt", "messages", "problem", "question", "instruction")
 MAX_PROMPT_CHARACTERS = 2_000_000
-
-
-class UnknownInstruction(UserError):
-    pass
 
 
 class Example(NamedTuple):
@@ -62,24 +57,3 @@ def example_of(row: Row) -> Example:
 
 def _is_message(message: Any) -> bool:
     return isinstance(message, Mapping) and all(isinstance(message.get(key), str) for key in ("role", "content"))
-
-
-def constraints_of(row: Row) -> tuple[rules.Constraint, ...]:
-    """From IFEval's columns, or from `ground_truth` as IF_multi_constraints writes it. Other rows have none."""
-    if row.find("instruction_id_list"):
-        kinds, arguments = row.structured("instruction_id_list"), row.structured("kwargs")
-    elif "instruction_id" in str(row.cells.get("ground_truth")):
-        truth = row.structured("ground_truth")
-        truth = truth[0] if isinstance(truth, list) else truth
-        kinds, arguments = truth.get("instruction_id"), truth.get("kwargs")
-    else:
-        return ()
-    if not isinstance(kinds, list) or not isinstance(arguments, list) or len(kinds) != len(arguments):
-        raise UserError(f"{row.where}: instruction ids and kwargs must be lists of one length")
-    if unknown := [kind for kind in kinds if kind not in rules.RULES]:
-        raise UnknownInstruction(f"{row.where}: unknown instruction id '{unknown[0]}'; only IFEval's 25 have checkers")
-    try:
-        cleaned = [rules.clean_arguments(*pair) for pair in zip(kinds, arguments, strict=True)]
-    except ValueError as error:
-        raise UserError(f"{row.where}: {error}") from None
-    return tuple(map(wording.constraint, kinds, cleaned))

@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from softrl_jax.data.prompts import Example, constraints_of, read_prompts
+from softrl_jax.data.prompts import Example, read_prompts
 from softrl_jax.errors import UserError
 from softrl_jax.reporting.intervals import wilson
 from softrl_jax.tasks import maths
 from softrl_jax.tasks.instructions import rules
+from softrl_jax.tasks.instructions.columns import constraints_of
 
 HUB_SETS = {
     "ifeval": "hf:google/IFEval",

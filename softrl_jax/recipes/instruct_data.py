@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 from ml_collections import ConfigDict
 
-from softrl_jax.data.prompts import Example, UnknownInstruction, constraints_of, read_prompts
+from softrl_jax.data.prompts import Example, read_prompts
 from softrl_jax.data.tables import Row
 from softrl_jax.errors import UserError
 from softrl_jax.policy.language_model import LanguageModel
 from softrl_jax.recipes.generation import trainable_prompts
 from softrl_jax.tasks import words
 from softrl_jax.tasks.instructions import generator
+from softrl_jax.tasks.instructions.columns import UnknownInstruction, constraints_of
 from softrl_jax.tasks.instructions.rules import Constraint
 from softrl_jax.verification import checklists, oracle
 from softrl_jax.verification.interface import Case, Item

@@ -1,0 +1,33 @@
+PYTHON ?= python3
+VENV ?= .venv
+EXTRAS ?= dev,reference
+INSTALL = $(VENV)/bin/python -m pip install --quiet --no-compile
+
+.PHONY: small test lint accelerator
+
+small: $(VENV)/.installed
+	$(VENV)/bin/python -m experiments.zebra --config=configs/mix_099.py:small
+
+test: lint
+	$(VENV)/bin/python -m pytest -n 2 --dist worksteal
+
+lint: $(VENV)/.tools
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+# Every run that the docs mark "not measured". It needs a GPU with 80 GB.
+accelerator: $(VENV)/.installed
+	$(INSTALL) --editable '.[cuda]'
+	PATH="$(abspath $(VENV))/bin:$$PATH" sh benchmarks/accelerator.sh
+
+$(VENV)/bin/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: requirements.txt setup.py | $(VENV)/bin/python
+	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/.tools: requirements.txt setup.py | $(VENV)/bin/python
+	$(INSTALL) --editable '.[$(EXTRAS)]'
+	touch $@ $(VENV)/.installed

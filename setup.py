@@ -1,0 +1,28 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+HERE = Path(__file__).parent
+# Installed inside the package, so that site-packages gains no top-level `configs` or `experiments`.
+BUNDLED = {f"softrl_jax.{name}": name for name in ("configs", "experiments")}
+
+setup(
+    name="softrl-jax",
+    version="0.1.0",
+    description="RL post-training in JAX for when pass/fail rewards are too sparse",
+    long_description=(HERE / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="MIT",
+    python_requires=">=3.11",
+    packages=[*find_packages(include=["softrl_jax*"]), *BUNDLED],
+    package_dir=BUNDLED,
+    package_data={"softrl_jax.reporting": ["*.jinja"]},
+    install_requires=(HERE / "requirements.txt").read_text(encoding="utf-8").split(),
+    extras_require={
+        "tpu": ["jax[tpu]"],
+        "cuda": ["jax[cuda12]"],
+        "dev": ["hypothesis", "mypy", "pytest", "pytest-xdist", "ruff"],
+        "reference": ["torch==2.13.0"],  # Tests compare against transformers, which needs it. The CPU build will do.
+    },
+    entry_points={"console_scripts": ["softrl = softrl_jax.cli:main"]},
+)

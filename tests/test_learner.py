@@ -1,0 +1,95 @@
+"""The update, and the text step around it."""
+
+import jax
+import numpy as np
+import pytest
+
+from softrl_jax.mesh import build_sharded, make_mesh
+from softrl_jax.models import lora
+from softrl_jax.models.attention import PAD
+from softrl_jax.models.precision import snapshot
+from softrl_jax.objectives.grpo import Grpo
+from softrl_jax.policy.chat import Chat
+from softrl_jax.policy.distribution import Sampling
+from softrl_jax.policy.language_model import LanguageModel
+from softrl_jax.policy.sampler import Prompts
+from softrl_jax.policy.scoring import Sequences
+from softrl_jax.training.learner import Fixed, Learner, Rollouts
+from softrl_jax.training.optimizer import Optimizer, summed_gradients
+from softrl_jax.training.text_steps import Judged, TextStep
+from tests.support import flat, tiny_decoder
+
+
+def test_micro_batches_of_uneven_lengths_give_one_gradient():
+    (model, variables), rng = tiny_decoder(), np.random.default_rng(0)
+    ids = np.where(np.arange(6) < rng.integers(1, 7, (4, 3, 1)), rng.integers(11, size=(4, 3, 6)), PAD)
+    sequences = Sequences.unpacked(Prompts.repeated(rng.integers(11, size=(4, 5)), 3), ids)
+    rewards = np.where(np.eye(4, 3), np.nan, rng.random((4, 3)))
+
+    def gradient(count):
+        learner = Learner(model, 6, Optimizer(0.1, micro_batches=count), Grpo(beta=0.1), Sampling())
+        reference = learner.score_reference(Fixed({}, tiny_decoder(seed=1)[1]), sequences)
+        batch = learner.prepare(variables, Rollouts(sequences, np.zeros(ids.shape), rewards, reference))
+        return summed_gradients(learner.loss, variables, batch, count)[0]
+
+    whole, *split = (flat(jax.jit(gradient, static_argnums=0)(count)) for count in (1, 2, 4))
+    assert np.abs(whole).max() > 0.01
+    np.testing.assert_allclose(split, [whole, whole], atol=1e-5)
+
+
+class Silent(Chat):
+    def decode(self, completions):
+        return []
+
+
+def steps(model, frozen, trainable, count, reward, learning_rate=0.1, **fields):
+    """Each step's samples and metrics."""
+    mesh, seen, history = make_mesh(), [], []
+    learner = Learner(model, 4, Optimizer(learning_rate), Grpo(beta=0.01), Sampling(), **fields)
+    state = build_sharded(mesh, learner.optimizer.init, trainable)
+    fixed = Fixed(frozen, snapshot(state.trainable, model.dtype))
+
+    def judge(samples):
+        seen.append(samples.ids)
+        return Judged(reward(samples.ids), {})
+
+    step = TextStep(
+        LanguageModel(model, Silent(None, ()), mesh), learner, fixed, [[1, 2]], lambda _: np.zeros(4, int), 8, 0, judge
+    )
+    for index in range(count):
+        state, metrics = step(state, index, index + 1)
+        history.append(metrics)
+    return seen, history
+
+
+def threes(ids):
+    return (ids == 3).mean(-1)
+
+
+def test_in_bfloat16_the_gap_is_logged_nothing_clips_and_samples_follow_the_new_weights():
+    model, variables = tiny_decoder(dtype="bfloat16")
+    seen, history = steps(model, {}, variables, 8, threes)
+    assert history[0]["kl"] < 1e-8 < history[1]["kl"]
+    assert all(metrics["clipped"] == 0 and metrics["sampler_gap"] < 0.05 for metrics in history)
+    assert threes(seen[0]).mean() < 0.3 and threes(seen[-1]).mean() > 0.7
+
+
+def test_further_updates_on_a_batch_are_clipped():
+    model, variables = tiny_decoder()
+    assert steps(model, {}, variables, 1, threes, updates_per_batch=3)[1][0]["clipped"] > 0
+
+
+def test_from_a_trained_adapter_the_kl_starts_at_zero():
+    model, base = tiny_decoder()
+    adapter = jax.tree.map(lambda x: x + 0.2, lora.new_adapter(base["params"], 2, jax.random.key(0)))
+    history = steps(model, base, {"lora": adapter}, 2, lambda ids: ids.mean(-1))[1]
+    assert history[0]["kl"] == pytest.approx(0, abs=1e-8) and history[1]["kl"] > 1e-4
+
+
+def test_a_uniform_model_differs_across_rows_and_steps_and_compiles_once(caplog):
+    model, variables = tiny_decoder(vocab_size=1000)
+    with jax.log_compiles():
+        seen, _ = steps(model, {}, jax.tree.map(np.zeros_like, variables), 3, threes, learning_rate=0.0)
+    assert len(np.unique(np.reshape(seen, (-1, 4)), axis=0)) == 3 * 4 * 8
+    for program in ("update", "decode", "prefill", "score_reference"):
+        assert caplog.text.count(f"Compiling jit({program})") == 1

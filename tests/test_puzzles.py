@@ -1,0 +1,198 @@
+"""Zebra and Sudoku: generators, solvers, files and rewards."""
+
+import collections
+import itertools
+import pickle
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from softrl_jax import UserError
+from softrl_jax.recipes.puzzle_data import load_splits
+from softrl_jax.tasks import grid
+from softrl_jax.tasks.puzzle_sets import SPLITS, distinct_puzzles
+from softrl_jax.tasks.sudoku import Sudoku
+from softrl_jax.tasks.zebra import generator, solver, spelling
+from softrl_jax.tasks.zebra.clues import RELATIONS
+from softrl_jax.tasks.zebra.task import Zebra
+from tests.support import TINY_PUZZLES, config_of, rows_of, write_rows
+
+MEANING = {
+    "=": lambda last, a, b: a == b,
+    "!=": lambda last, a, b: a != b,
+    "immediate-left": lambda last, a, b: a + 1 == b,
+    "left-of": lambda last, a, b: a < b,
+    "nbr": lambda last, a, b: abs(a - b) == 1,
+    "ends": lambda last, a: (a == 0) | (a == last),
+    "inbetween": lambda last, a, b, c: (a < b) & (b < c),
+}
+
+
+def puzzles(count, houses=3, attributes=3, seed=0):
+    return generator.generate(np.random.default_rng(seed), count, houses, attributes, 2 * houses * attributes)
+
+
+def tokens_of(found, houses=3, attributes=3):
+    import json
+
+    return [json.loads(line)["tokens"] for line in spelling.to_json_lines(found, houses, attributes).splitlines()]
+
+
+def brute_force(tokens, worlds):
+    """From the text alone: which worlds [W, attribute, value] -> house each clue and each answer cell allows."""
+    clues, answer = " ".join(tokens).split(" ANSWER ")
+    allowed = []
+    for clue in clues.split("CLUE_END")[:-1]:
+        relation, *words = clue.replace("LHS", "").replace("RHS", "").split()
+        operands = [worlds[:, int(a), int(v)] if kind == "c" else int(v) for kind, a, v in np.reshape(words, (-1, 3))]
+        allowed.append(MEANING[relation](worlds.shape[-1] - 1, *operands))
+    return np.array(allowed), [worlds[:, a, v] == h for a, h, v in np.array(answer.split(), int).reshape(-1, 3)]
+
+
+@pytest.mark.parametrize(("houses", "attributes", "count"), [(3, 3, 300), (4, 3, 15), (3, 5, 15)])
+def test_solutions_are_unique_and_each_step_is_forced_by_three_clues(houses, attributes, count):
+    worlds = np.array(list(itertools.product(itertools.permutations(range(houses)), repeat=attributes)))
+    for tokens in tokens_of(puzzles(count, houses, attributes), houses, attributes):
+        clues, cells = brute_force(tokens, worlds)
+        assert clues.all(0).sum() == 1 and (clues.all(0) == np.all(cells, 0)).all()
+        for step, cell in enumerate(cells):
+            rivals = clues[:, np.all([~cell, *cells[:step]], 0)]
+            subsets = itertools.combinations(rivals, min(3, len(clues)))
+            assert any(not np.all(subset, 0).any() for subset in subsets)
+
+
+def test_the_solver_takes_the_fewest_clues_then_the_lowest_cell():
+    # B1 is in house 1 at once, by one clue. A0 is at an end and left of it, which one more clue then settles.
+    text = "left-of LHS c 0 0 RHS c 1 1 CLUE_END = LHS c 1 1 RHS n 0 1 CLUE_END inbetween LHS c 2 0 RHS c 2 1 c 2 2 CLUE_END "
+    text += "= LHS c 0 2 RHS c 2 2 CLUE_END = LHS c 1 0 RHS c 0 0 CLUE_END ANSWER "
+    puzzle = spelling.from_tokens(text + " ".join(f"{a} {h} {h}" for a in range(3) for h in range(3)))[1]
+    assert solver.solve(puzzle.clues, puzzle.solution.reshape(1, 3, 3)).tolist() == [[4, 0, 3, 5, 6, 7, 8, 2, 1]]
+
+
+def test_order_and_fingerprint_ignore_the_order_of_clues():
+    found, task = puzzles(200), Zebra(3, 3)
+    backwards = found._replace(clues=found.clues[:, ::-1])
+    assert (solver.solve(backwards.clues, found.solution.reshape(-1, 3, 3)) == found.order).all()
+    assert (task.fingerprints(backwards) == task.fingerprints(found)).all()
+    assert set(found.clues[..., 0].ravel()) == {-1, *range(len(RELATIONS))}
+
+
+def test_splits_share_no_puzzle_whatever_the_seed():
+    task = Zebra(3, 3, max_clues=3)  # Few enough puzzles that chance alone would repeat some.
+    sets = [
+        {
+            frozenset(map(tuple, clues.tolist()))
+            for part in distinct_puzzles(task, 100, seed, split)
+            for clues in part.clues
+        }
+        for seed, split in enumerate(SPLITS)
+    ]
+    assert len(set.union(*sets)) == 300
+
+
+def test_the_command_writes_6x6_puzzles_that_read_back(command, tmp_path):
+    assert command("puzzles", "--size=6x6", "--count=3", f"--out={tmp_path}/p.jsonl") is None
+    assert tokens_of(Zebra(6, 6).read(f"{tmp_path}/p.jsonl")[0], 6, 6) == [
+        row["tokens"] for row in rows_of(tmp_path / "p.jsonl")
+    ]
+    assert "3x3 to 6x6" in command("puzzles", "--size=7x3", "--count=3", f"--out={tmp_path}/p.jsonl")
+
+
+@pytest.mark.parametrize("protocol", [2, 4, 5])
+def test_pickles_are_filtered_by_size(tmp_path, protocol):
+    rows = tokens_of(puzzles(2)) + tokens_of(puzzles(1, 4, 3), 4, 3)
+    entries = [[tokens, [[np.int64(0)]], np.zeros((9, 2), np.int16)] for tokens in rows]
+    (tmp_path / "p.pkl").write_bytes(pickle.dumps(entries, protocol))
+    assert tokens_of(Zebra(3, 3).read(str(tmp_path / "p.pkl"))[0]) == rows[:2]
+    with pytest.raises(UserError, match="no 5x5 puzzle"):
+        Zebra(5, 5).read(str(tmp_path / "p.pkl"))
+
+
+def test_a_pickle_that_names_another_class_is_refused(tmp_path):
+    (tmp_path / "p.pkl").write_bytes(pickle.dumps([collections.OrderedDict()]))
+    with pytest.raises(UserError, match="names collections.OrderedDict"):
+        Zebra(3, 3).read(str(tmp_path / "p.pkl"))
+
+
+GOOD = tokens_of(puzzles(1))[0]
+
+
+@given(st.integers(0, len(GOOD) - 1), st.lists(st.sampled_from([*spelling.WORDS, "x", "9"]), max_size=2))
+def test_a_changed_puzzle_is_refused_or_read_exactly(place, replacement):
+    tokens = GOOD[:place] + replacement + GOOD[place + 1 :]
+    try:
+        size, puzzle = spelling.from_tokens(tokens)
+    except spelling.Malformed:
+        assert tokens != GOOD
+    else:
+        assert tokens_of(puzzle, *size) == [tokens]
+
+
+def test_a_users_test_puzzles_are_kept_out_of_training(tmp_path):
+    rows = [{"tokens": tokens} for tokens in tokens_of(puzzles(200))]
+    files = {
+        "puzzles.train_file": write_rows(tmp_path / "a.jsonl", rows),
+        "puzzles.test_file": write_rows(tmp_path / "b.jsonl", rows[:30]),
+    }
+    splits = load_splits(config_of("mix_099", TINY_PUZZLES, files))
+    train, validation, test = (set(Zebra(3, 3).fingerprints(splits[name].puzzles)) for name in SPLITS)
+    assert len(test) == 30 and not test & (train | validation) and not train & validation
+
+
+def rewards(moves):
+    """For a grid whose cell i holds i % 3, solved in the order 0..8. A move is (cell, value), or None if malformed."""
+    table = Zebra(3, 3).spelling
+    tokens = np.concatenate([[9, 9, 9] if move is None else table[move] for move in moves])
+    return grid.rewards(table, tokens[None, None], np.arange(9)[None] % 3, np.arange(9)[None])[0, 0].tolist()
+
+
+def test_rewards_by_hand():
+    right = [(cell, cell % 3) for cell in range(9)]
+    assert rewards(right) == [1, 1]
+    assert rewards([right[1], right[0], *right[2:]]) == pytest.approx([1, 8 / 9])
+    assert rewards(right[::-1]) == pytest.approx([1, (1 + 2 / 3 + 2 / 5 + 2 / 7 + 2 / 9) / 9])
+    assert rewards([(0, 1), *right[1:]]) == [0, 1]
+    # Neither a repeat nor a malformed cell shifts the others, and the cell left out scores 0.
+    assert rewards([right[0], *right[:8]]) == rewards([None, *right[:8]]) == pytest.approx([0, 8 / 9])
+    assert rewards([right[1], *right[1:]]) == pytest.approx([0, 4 / 9])
+
+
+def test_order_baselines():
+    baselines = grid.order_baselines(np.tile(np.roll(np.arange(9), 2), (5, 1)))
+    assert baselines == pytest.approx({"random_order_score": 0.365, "best_constant_order_score": 1}, abs=1e-3)
+
+
+@pytest.mark.parametrize("task", [Zebra(3, 3), Zebra(4, 3, "compact"), Sudoku(4, "compact"), Sudoku(9)], ids=repr)
+def test_a_solvers_answer_earns_full_rewards(task):
+    found = task.generate(np.random.default_rng(0)).take(slice(20))
+    answers = grid.spell(task.spelling, found.solution.astype(int), found.order.astype(int))
+    assert (np.asarray(grid.rewards(task.spelling, answers[:, None], found.solution, found.order)) == 1).all()
+    assert task.prompts(found).max() < task.vocab_size
+
+
+def test_sudoku_solutions_are_valid_and_unique():
+    rows = np.array(list(itertools.permutations(range(4))))
+    grids = rows[np.indices((24,) * 4).reshape(4, -1).T]
+    for view in (lambda g: g.swapaxes(1, 2), lambda g: g.reshape(-1, 2, 2, 2, 2).swapaxes(2, 3).reshape(-1, 4, 4)):
+        grids = grids[(np.sort(view(grids)) == np.arange(4)).all((1, 2))]
+    assert len(grids := grids.reshape(-1, 16)) == 288
+    for givens, solution, order in zip(*Sudoku(4).generate(np.random.default_rng(0)).take(slice(200)), strict=True):
+        assert grids[((grids == givens) | (givens < 0)).all(-1)].tolist() == [solution.tolist()]
+        assert sorted(order[order >= 0]) == np.flatnonzero(givens < 0).tolist()
+
+
+def test_shahs_sudoku_files(tmp_path):
+    found, table = Sudoku(9).generate(np.random.default_rng(0)).take(slice(3)), []
+    for givens, solution, order in zip(*found, strict=True):
+        cells = [*np.flatnonzero(givens >= 0), *order[order >= 0]]
+        table.append(
+            [(givens >= 0).sum(), *(x for c in cells for x in (c // 9, c % 9, solution[c] + 1, givens[c] < 0))]
+        )
+    np.save(tmp_path / "s.npy", table)
+    assert all(map(np.array_equal, Sudoku(9).read(str(tmp_path / "s.npy"))[0], found))
+    table[1][3] = table[1][3] % 9 + 1
+    np.save(tmp_path / "s.npy", table)
+    with pytest.raises(UserError, match="row 2: malformed"):
+        Sudoku(9).read(str(tmp_path / "s.npy"))
