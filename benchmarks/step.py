@@ -8,8 +8,9 @@ import jax
 import numpy as np
 import tokenizers
 import transformers
+from ml_collections import ConfigDict
 
-from benchmarks.workloads import BETA, STEPS, WORKLOADS, Workload, report
+from benchmarks.workloads import BETA, STEPS, WORKLOADS, Workload, random_prompts, report
 from softrl_jax import cli
 from softrl_jax.mesh import build_sharded, make_mesh
 from softrl_jax.models.architectures import translate
@@ -44,19 +45,15 @@ def random_model(workload: Workload) -> tuple[LanguageModel, Any]:
 
 def stepper(workload: Workload) -> tuple[Any, Any]:
     """The `advance` that the training loop would call, and its first state."""
-    from ml_collections import ConfigDict
-
     rng, (policy, variables) = np.random.default_rng(0), random_model(workload)
     grpo = ConfigDict(settings.grpo(STEPS, workload.prompts, 1e-6, beta=BETA))
     learner = wiring.learner(policy.model, grpo, workload.new_tokens)
     fixed = Fixed({}, snapshot(variables, policy.model.dtype))
     state = wiring.first_state(policy.mesh, learner.optimizer, variables, np.ones(2, np.float32))
-    shortest, longest = workload.prompt_tokens
-    lengths = rng.integers(shortest, longest + 1, 16 * workload.prompts)
-    prompts = [rng.integers(workload.stop_ids, policy.model.config.vocab_size, size).tolist() for size in lengths]
+    prompts, longest = random_prompts(workload), workload.prompt_tokens[1]
 
     def indices_at(step: int) -> np.ndarray:
-        return np.arange(workload.prompts) + step % 16 * workload.prompts
+        return np.arange(workload.prompts) + step * workload.prompts
 
     if workload.model["model_type"] != "gpt2":
 
@@ -78,12 +75,15 @@ def stepper(workload: Workload) -> tuple[Any, Any]:
 def main() -> None:
     flags = cli.parser(__doc__)
     flags.add_argument("workload", choices=list(WORKLOADS))
-    advance, state = stepper(WORKLOADS[flags.parse_args().workload])
-    ends = []
-    for step in range(STEPS):
-        state, metrics = jax.block_until_ready(advance(state, step, step + 1))
-        ends.append(time.perf_counter())
-        print({name: round(float(value), 3) for name, value in metrics.items() if name.endswith(("seconds", "length"))})
+    workload = WORKLOADS[flags.parse_args().workload]
+    advance, state = stepper(workload)
+    # Lengths that vary call for several shapes, so the same steps first run untimed, to compile them.
+    for _ in range(2 if workload.stop_ids else 1):
+        ends = []
+        for step in range(STEPS):
+            state, metrics = jax.block_until_ready(advance(state, step, step + 1))
+            ends.append(time.perf_counter())
+            print({name: round(float(x), 2) for name, x in metrics.items() if name.endswith(("seconds", "length"))})
     report(ends, (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use"))
 
 

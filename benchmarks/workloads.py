@@ -1,13 +1,14 @@
 """The benchmarks' shapes, and the timing of a step. The peers' scripts read this too, so it imports no JAX."""
 
 import json
+import random
 import resource
 import statistics
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 BETA = 0.04
-STEPS = 5  # The first compiles, and is not counted.
+STEPS = 4  # The first compiles, and is not counted.
 
 
 class Workload(NamedTuple):
@@ -46,3 +47,9 @@ def report(step_ends: Sequence[float], device_bytes: int | None = None) -> None:
     seconds = [end - start for start, end in zip(step_ends, step_ends[1:], strict=False)]
     peak = device_bytes or 1000 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     print(json.dumps({"seconds_per_step": statistics.median(seconds), "peak_gb": peak / 1e9, "seconds": seconds}))
+
+
+def random_prompts(workload: Workload) -> list[list[int]]:
+    """Enough for every step, and the same for every library. They hold no stop id, nor 0."""
+    rng, ids = random.Random(0), range(workload.stop_ids + 1, workload.model["vocab_size"])
+    return [rng.choices(ids, k=rng.randint(*workload.prompt_tokens)) for _ in range(2 * STEPS * workload.prompts)]

@@ -23,8 +23,14 @@ from tests.support import TINY_INSTRUCT, TINY_PUZZLES, finish, flags_of, series,
 from tests.test_runs import wait_for
 
 COMMAND_R7B = {
-    "vocab_size": 256_000, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32,
-    "num_attention_heads": 32, "num_key_value_heads": 8, "sliding_window": 4096, "logit_scale": 0.25,
+    "vocab_size": 256_000,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "sliding_window": 4096,
+    "logit_scale": 0.25,
 }
 
 

@@ -4,7 +4,6 @@ import shutil
 import jax
 import numpy as np
 import pytest
-import torch
 import transformers
 from safetensors.numpy import load_file, save_file
 
@@ -18,6 +17,7 @@ from softrl_jax.policy.chat import Chat
 from softrl_jax.policy.distribution import Sampling
 from softrl_jax.policy.sampler import Prompts, Sampler
 
+torch = pytest.importorskip("torch")
 SIZES = {
     "vocab_size": 40,
     "hidden_size": 32,

@@ -1,0 +1,11 @@
+#!/bin/sh
+# The runs that need a GPU, most important first. `make accelerator` calls this; running it again resumes.
+set -eux
+python -m experiments.sweep --config=configs/sweep_mix.py
+python -m experiments.sweep --config=configs/sweep_scaling.py
+python -m experiments.zebra --config=configs/mix_099.py
+python -m experiments.zebra --config=configs/mix_100.py
+python -m experiments.sweep --config=configs/sweep_holistic.py:small
+python -m experiments.sweep --config=configs/sweep_sverl.py:small --workdir=runs/sweep_sverl_larger \
+    --config.seeds=0,1,2,3,4 --config.testbed.layers=4 --config.testbed.width=256 --config.grpo.learning_rate=1e-4
+python -m benchmarks.compare zebra_large smol_large 1.7b --peers trl

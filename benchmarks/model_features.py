@@ -1,0 +1,145 @@
+"""The features that need a language model. It has SmolLM2-135M's shape, and random weights."""
+
+import functools
+import json
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import tokenizers
+import transformers
+
+from benchmarks.measuring import Figure, seconds
+from benchmarks.workloads import WORKLOADS
+from softrl_jax.data.prompts import read_prompts
+from softrl_jax.mesh import build_sharded, make_mesh
+from softrl_jax.models.decoder import Decoder
+from softrl_jax.models.huggingface import Pretrained
+from softrl_jax.recipes import generation, wiring
+from softrl_jax.training.checkpoints import Checkpoints
+from softrl_jax.training.optimizer import Optimizer
+from softrl_jax.verification.interface import Case, Item
+from softrl_jax.verification.local import LocalVerifier
+from softrl_jax.verification.remote import RemoteVerifier
+from softrl_jax.verification.server import Server
+from softrl_jax.verification.templates import TEMPLATES
+
+_WEIGHTS, _BODY_WEIGHTS = 134.5e6, 106.2e6
+_LATENCY, _CONCURRENCY = 0.05, 16
+
+
+def _random_model(folder: Path, layers: int = 30) -> str:
+    shape = WORKLOADS["smol"].model | {"num_hidden_layers": layers}
+    config = transformers.AutoConfig.for_model(**shape, eos_token_id=None)
+    words = ["Yes", "No", *map(str, range(2, config.vocab_size))]
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: index for index, word in enumerate(words)}, "2"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    model = Pretrained("", config, transformers.PreTrainedTokenizerFast(tokenizer_object=backend), {})
+    model.export(
+        build_sharded(make_mesh(), Decoder(model.architecture).random_variables, jax.random.key(0)), folder / "model"
+    )
+    return str(folder / "model")
+
+
+def _text(tokens: int, seed: int) -> str:
+    return " ".join(map(str, np.random.default_rng(seed).integers(3, 40_000, tokens)))
+
+
+def grpo_step(folder: Path) -> Iterator[Figure]:
+    """`benchmarks.compare` has the peers. The least work is five passes over the distinct tokens."""
+    for name, weights, tokens in (("zebra", 3.15e6, 16 * (100 + 8 * 27)), ("smol", _WEIGHTS, 2 * (96 + 8 * 64))):
+        output = subprocess.check_output([sys.executable, "-m", "benchmarks.step", name], cwd=Path(__file__).parents[1])
+        yield Figure(name, json.loads(output.splitlines()[-1])["seconds_per_step"], operations=10 * weights * tokens)
+
+
+def generating(folder: Path) -> Iterator[Figure]:
+    import torch
+
+    name, device = _random_model(folder), "cuda" if torch.cuda.is_available() else "cpu"
+    lm, variables = generation.load(name)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="bfloat16").to(device)
+    for count in (8, 64):
+        examples = read_prompts([_text(64, seed) for seed in range(count)])
+        ids = torch.tensor(lm.chat.encode([example.prompt for example in examples]), device=device)
+        ours = seconds(functools.partial(generation.respond, lm, variables, examples, generation.Writing(48)), 1, 2)
+        options = {"attention_mask": torch.ones_like(ids), "do_sample": False, "pad_token_id": 0}
+        theirs.generate(ids, max_new_tokens=2, **options)
+        peer = seconds(functools.partial(theirs.generate, ids, max_new_tokens=48, **options), 0, 2)
+        work = 2 * count * (64 * _BODY_WEIGHTS + 48 * _WEIGHTS)
+        yield Figure(f"{count} prompts of 64 tokens, 48 new", ours, peer, "transformers", work, 48 * 2 * _WEIGHTS)
+
+
+def local_verification(folder: Path) -> Iterator[Figure]:
+    """J = 5, a prompt of 32 tokens, a response of 256, and items of 10. The peer gives each item a pass of its own."""
+    verifier = LocalVerifier(*generation.load(_random_model(folder)), TEMPLATES["direct"], votes=5)
+    for count in (8, 80):
+        items = tuple(Item(_text(10, seed)) for seed in range(count))
+        cases = [Case(_text(32, 100 + seed), _text(256, 200 + seed), items) for seed in range(2)]
+        shared = seconds(functools.partial(verifier, cases, 0))
+        figure = Figure(f"2 responses, K = {count}", shared, operations=4 * _BODY_WEIGHTS * (305 + 25 * count))
+        if count == 8:
+            separate = [Case(case.prompt, case.response, (item,)) for case in cases for item in items]
+            gap = np.abs(verifier(separate, 0).probability.ravel() - verifier(cases, 0).probability.ravel()).max()
+            peer = seconds(functools.partial(verifier, separate, 0), 0, 2)
+            figure = figure._replace(peer_seconds=peer, peer=f"a pass an item, P(Yes) within {gap:.4f}")
+        yield figure
+
+
+class _SlowYes(BaseHTTPRequestHandler):
+    protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+
+    def do_POST(self) -> None:
+        self.rfile.read(int(self.headers["Content-Length"]))
+        time.sleep(_LATENCY)
+        body = json.dumps({"choices": [{"message": {"content": "Yes"}, "finish_reason": "stop"}]}).encode()
+        self.send_response(200)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *arguments: Any) -> None:
+        pass
+
+
+def remote_verification(folder: Path) -> Iterator[Figure]:
+    """Against a loopback server that takes 50 ms a request. The peer is that latency alone, 16 at a time."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), _SlowYes) as mock:
+        mock.socket.listen(_CONCURRENCY)
+        threading.Thread(target=mock.serve_forever, daemon=True).start()
+        server = Server(f"http://127.0.0.1:{mock.server_port}/v1", "judge", folder, 16, 1.0, concurrency=_CONCURRENCY)
+        for count in (25, 250):
+            cases = [Case(str(count), _text(256, seed), tuple(map(Item, "abcdefgh"))) for seed in range(count)]
+            elapsed = seconds(functools.partial(RemoteVerifier(server, TEMPLATES["direct"]), cases, 0), 0, 1)
+            yield Figure(f"{8 * count} requests", elapsed, 8 * count * _LATENCY / _CONCURRENCY, "latency alone")
+        mock.shutdown()
+
+
+def loading_and_checkpoints(folder: Path) -> Iterator[Figure]:
+    for layers in (3, 30):
+        name, mesh = _random_model(folder, layers), make_mesh()
+        peer = seconds(functools.partial(transformers.AutoModelForCausalLM.from_pretrained, name, dtype="bfloat16"))
+        yield Figure(f"load {layers} layers", seconds(functools.partial(generation.load, name)), peer, "transformers")
+        state = wiring.first_state(mesh, Optimizer(0.0), Pretrained.open(name).load(mesh))
+        state, store = (
+            state._replace(optimizer=jax.tree.map(_noise, state.optimizer)),
+            Checkpoints(folder / str(layers)),
+        )
+        size = f"{sum(leaf.nbytes for leaf in jax.tree.leaves(state)) / 1e9:.1f} GB"
+        yield Figure(f"save {size}", seconds(functools.partial(store.save, 1, state, {}), 1, 1))
+        yield Figure(f"restore {size}", seconds(functools.partial(store.restore, state), 0, 1))
+
+
+def _noise(leaf: jax.Array) -> jax.Array:
+    """Zeros would compress to nothing."""
+    return jax.device_put(np.random.default_rng(0).random(leaf.shape, np.float32), leaf.sharding) if leaf.ndim else leaf
+
+
+ALL = grpo_step, generating, local_verification, remote_verification, loading_and_checkpoints
