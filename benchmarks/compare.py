@@ -1,6 +1,7 @@
 """Time the GRPO step of softrl-jax, TRL and Tunix, one after another. The peers are installed on first use."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -28,7 +29,11 @@ def python_of(peer: str, environments: Path) -> str:
 
 
 def measure(python: str, module: str, *arguments: str) -> dict[str, Any] | None:
-    done = subprocess.run([python, "-m", module, *arguments], cwd=ROOT, capture_output=True, text=True, check=False)
+    # Each library runs as it would for a user, without the allocator setting that our commands give themselves.
+    environment = {name: value for name, value in os.environ.items() if name != "GLIBC_TUNABLES"}
+    done = subprocess.run(
+        [python, "-m", module, *arguments], cwd=ROOT, env=environment, capture_output=True, text=True, check=False
+    )
     if done.returncode:
         print(f"{module} failed with status {done.returncode}:\n{done.stderr[-1000:]}", file=sys.stderr)
         return None

@@ -40,11 +40,8 @@ def train(
         reward_was_fixed: Resume although the reward functions' code has changed.
         **options: The same keys without their section, such as steps=200, learning_rate=1e-5 or lora_rank=16.
     """
-    from softrl_jax.recipes import process, settings, text_config
-
-    process.keep_freed_memory()
     from softrl_jax.data.prompts import read_prompts
-    from softrl_jax.recipes import own_rewards, reward_functions
+    from softrl_jax.recipes import own_rewards, process, reward_functions, settings, text_config
     from softrl_jax.training.reuse import digest
     from softrl_jax.training.run_folder import stored_config
 

@@ -64,16 +64,13 @@ def parse_config(flags: argparse.ArgumentParser, recipe: str | None = None) -> t
         if not flag.startswith("--config.") or not (equals or rest):
             raise UserError(f"cannot read the flag '{flag}'; config keys are set with --config.KEY=VALUE")
         overrides[flag.removeprefix("--config.")] = value if equals else rest.pop(0)
-    config, name = load_config(arguments.config, overrides)
-    if recipe and config.recipe != recipe:
-        command = {"puzzles": "zebra"}.get(config.recipe, config.recipe)
-        raise UserError(f"{arguments.config} is a config for the '{command}' command")
+    config, name = load_config(arguments.config, overrides, recipe)
     arguments.workdir = arguments.workdir or f"runs/{name}"
     _join_hosts(arguments)
     return config, arguments
 
 
-def load_config(spec: str, overrides: dict[str, str] | None = None) -> tuple[Any, str]:
+def load_config(spec: str, overrides: dict[str, str] | None = None, recipe: str | None = None) -> tuple[Any, str]:
     """The config that `FILE_OR_NAME[:SIZE]` gives, with overrides as typed on a command line, and its name."""
     name, _, size = spec.partition(":")
     path = Path(name) if name.endswith(".py") else bundled("configs") / f"{name}.py"
@@ -84,6 +81,9 @@ def load_config(spec: str, overrides: dict[str, str] | None = None) -> tuple[Any
         config = runpy.run_path(str(path))["get_config"](size)
     except (AttributeError, KeyError, TypeError) as error:  # How a locked ConfigDict refuses a key or a type.
         raise UserError(f"{path}: {error}") from None
+    if recipe and config.recipe != recipe:
+        command = {"puzzles": "zebra"}.get(config.recipe, config.recipe)
+        raise UserError(f"{spec} is a config for the '{command}' command")
     for key, text in (overrides or {}).items():
         if key.startswith("grid.") and "grid" in config:
             key = key.removeprefix("grid.")
@@ -126,13 +126,14 @@ def _join_hosts(arguments: argparse.Namespace) -> None:
 def show(results: dict[str, Any], folder: str) -> None:
     for name, value in results.items():
         figures = value if isinstance(value, dict) else {"": value}
-        print(f"{name}:", *(f"{key} {x:.3f}".strip() for key, x in figures.items() if isinstance(x, float)), sep="  ")
+        if shown := [f"{key} {x:.3f}".strip() for key, x in figures.items() if isinstance(x, float)]:
+            print(f"{name}:", *shown, sep="  ")
     print(f"Saved in {folder}")
 
 
 def run(command: Callable[[], None]) -> None:
     """Runs a command, so that a user's mistake ends in one line and a non-zero status."""
-    process.keep_freed_memory()
+    process.restart_with_huge_pages()
     process.show_log()
     try:
         command()
@@ -150,5 +151,9 @@ def main() -> None:
     flags = parser("RL post-training in JAX. `softrl COMMAND --help` describes each command.")
     flags.add_argument("command", choices=list(commands))
     name = flags.parse_args(sys.argv[1:2]).command
-    sys.argv[:2] = [f"softrl {name}"]
-    run(runpy.run_path(str(commands[name]))["main"])
+
+    def command() -> None:
+        sys.argv[:2] = [f"softrl {name}"]
+        runpy.run_path(str(commands[name]))["main"]()
+
+    run(command)

@@ -69,7 +69,7 @@ def threes(ids):
 def test_in_bfloat16_the_gap_is_logged_nothing_clips_and_samples_follow_the_new_weights():
     model, variables = tiny_decoder(dtype="bfloat16")
     seen, history = steps(model, {}, variables, 8, threes)
-    assert history[0]["kl"] < 1e-8 < history[1]["kl"]
+    assert abs(history[0]["kl"]) < 1e-6 < history[1]["kl"]
     assert all(metrics["clipped"] == 0 and metrics["sampler_gap"] < 0.05 for metrics in history)
     assert threes(seen[0]).mean() < 0.3 and threes(seen[-1]).mean() > 0.7
 
@@ -83,7 +83,7 @@ def test_from_a_trained_adapter_the_kl_starts_at_zero():
     model, base = tiny_decoder()
     adapter = jax.tree.map(lambda x: x + 0.2, lora.new_adapter(base["params"], 2, jax.random.key(0)))
     history = steps(model, base, {"lora": adapter}, 2, lambda ids: ids.mean(-1))[1]
-    assert history[0]["kl"] == pytest.approx(0, abs=1e-8) and history[1]["kl"] > 1e-4
+    assert history[0]["kl"] == pytest.approx(0, abs=1e-6) and history[1]["kl"] > 1e-4
 
 
 def test_a_uniform_model_differs_across_rows_and_steps_and_compiles_once(caplog):

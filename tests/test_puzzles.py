@@ -64,12 +64,12 @@ def test_solutions_are_unique_and_each_step_is_forced_by_three_clues(houses, att
 
 
 def test_the_solver_takes_the_fewest_clues_then_the_lowest_cell():
-    # B1 is in house 1 at once, by one clue. A0 is at an end and left of it, which one more clue then settles.
+    # One clue places B1, and one places all of C; B1's cell is the lowest. B2 then follows from no clue at all.
     text = "left-of LHS c 0 0 RHS c 1 1 CLUE_END = LHS c 1 1 RHS n 0 1 CLUE_END "
     text += "inbetween LHS c 2 0 RHS c 2 1 c 2 2 CLUE_END "
     text += "= LHS c 0 2 RHS c 2 2 CLUE_END = LHS c 1 0 RHS c 0 0 CLUE_END ANSWER "
     puzzle = spelling.from_tokens(text + " ".join(f"{a} {h} {h}" for a in range(3) for h in range(3)))[1]
-    assert solver.solve(puzzle.clues, puzzle.solution.reshape(1, 3, 3)).tolist() == [[4, 0, 3, 5, 6, 7, 8, 2, 1]]
+    assert solver.solve(puzzle.clues, puzzle.solution.reshape(1, 3, 3)).tolist() == [[4, 0, 3, 5, 6, 7, 8, 1, 2]]
 
 
 def test_order_and_fingerprint_ignore_the_order_of_clues():

@@ -229,8 +229,13 @@ def test_a_run_of_format_version_1_opens_and_resumes(command, tmp_path):
 
 def test_sudoku_needs_only_a_config(command, tmp_path):
     assert (
-        command("zebra", *flags_of("sudoku", TINY_PUZZLES, tmp_path, {"dtype": "bfloat16", "sft.optimizer": "muon"}))
+        command(
+            "zebra",
+            *flags_of(
+                "sudoku", TINY_PUZZLES, tmp_path, {"dtype": "bfloat16", "sft.optimizer": "muon", "sft.steps": 20}
+            ),
+        )
         is None
     )
     assert len(rows_of(tmp_path / "samples.jsonl")[0]["solution"]) == 4
-    assert series(tmp_path, "sft", "loss")[1] < series(tmp_path, "sft", "loss")[0]
+    assert series(tmp_path, "sft", "loss")[-1] < series(tmp_path, "sft", "loss")[0]

@@ -17,7 +17,7 @@ from softrl_jax.models.config import LayerConfig, ModelConfig
 from softrl_jax.models.precision import matmul
 
 Variables = dict[str, Any]  # Flax collections: "params", and "lora" where there is an adapter.
-ACTIVATIONS = {"silu": jax.nn.silu, "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True)}
+ACTIVATIONS: dict[str, Any] = {"silu": jax.nn.silu, "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True)}
 _normal = nn.initializers.normal(0.02)
 
 

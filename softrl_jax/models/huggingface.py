@@ -130,7 +130,7 @@ class Pretrained:
                 files, size = [*files, []], 0
             files[-1].append(name)
             size += sum(4 * array.size for _, array in pieces)
-        index = {}
+        index: dict[str, str] = {}
         for number, names in enumerate(files, 1):
             file = "model.safetensors" if len(files) == 1 else f"model-{number:05}-of-{len(files):05}.safetensors"
             tensors = {name: _assemble(parts[name]) for name in names}

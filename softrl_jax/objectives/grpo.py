@@ -80,6 +80,8 @@ def grpo_loss(
     metrics = {"clipped": (weights * clipped).sum()}
     if reference_log_probs is not None:
         gap = jnp.where(real, reference_log_probs - log_probs, 0)
-        metrics["kl"] = (weights * token_ratio * (_soft_exp(gap) - gap - 1)).sum()
+        # ρ·exp(d) is π_ref/π_old, a constant. Written so, bounding it cannot change the gradient, which is −ρ·d.
+        constant = _soft_exp(jnp.where(real, reference_log_probs - old_log_probs, 0))
+        metrics["kl"] = (weights * (constant - token_ratio * (gap + 1))).sum()
         loss += settings.beta * metrics["kl"]
     return loss, metrics

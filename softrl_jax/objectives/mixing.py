@@ -2,11 +2,14 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from softrl_jax.objectives.grpo import advantages
 
+Array = jax.Array | np.ndarray
 
-def bootstrapped_scales(components: jax.Array) -> tuple[jax.Array, jax.Array]:
+
+def bootstrapped_scales(components: Array) -> tuple[jax.Array, jax.Array]:
     """1 / |mean| of each component [C], and whether that mean was raised to its floor of 1 / samples.
 
     The magnitude keeps a penalty, whose mean is negative, a penalty.
@@ -17,7 +20,7 @@ def bootstrapped_scales(components: jax.Array) -> tuple[jax.Array, jax.Array]:
     return 1 / jnp.maximum(means, 1 / samples), means < 1 / samples
 
 
-def mix(components: jax.Array, weights: jax.Array, normalize_each: bool = False) -> jax.Array:
+def mix(components: Array, weights: Array, normalize_each: bool = False) -> jax.Array:
     """Σ weight · component, [B, G].
 
     A component missing for a whole group does not apply to that prompt, and is left out. One missing for part of a
@@ -26,6 +29,6 @@ def mix(components: jax.Array, weights: jax.Array, normalize_each: bool = False)
     known = jnp.isfinite(components)
     applies = known.any(1, keepdims=True) & (weights != 0)
     if normalize_each:
-        components = jax.vmap(advantages, -1, -1)(components)
+        components = jax.vmap(advantages, -1, -1)(jnp.asarray(components))
     total = jnp.where(known, components * weights, 0).sum(-1)
     return jnp.where((applies & ~known).any(-1) | ~applies.any(-1), jnp.nan, total)

@@ -39,7 +39,7 @@ def _keep_rows(state: Decoding, trunks: jax.Array, rows: jax.Array, sharding: An
         Span(*(pick(x, None) for x in state.trunk)),
         Span(*map(pick, state.branches)),
         [Cache(*(pick(x, axis) for x, axis in zip(cache, (None, None, 2, 2), strict=True))) for cache in state.caches],
-        state.count,
+        state.drawn,
     )
 
 
@@ -82,7 +82,7 @@ class LanguageModel:
                 n * (2 * n <= now and max_new_tokens > _SHORT) for n, now in zip(fewer, rows.shape, strict=True)
             ]
             state = _decode(sampler, variables, state, sampling, key, tuple(pause_at))
-            completions, live, drawn = to_host((state.completions, state.live, state.count))
+            completions, live, drawn = to_host((state.completions, state.live, state.drawn))
             done.ids[trunks, rows], done.log_probs[trunks, rows] = completions
             if drawn == max_new_tokens or not live.any():
                 return done

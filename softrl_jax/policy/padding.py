@@ -40,7 +40,7 @@ def forked(families: Sequence[Sequence[Ids]], count: int, rows: int) -> Prompts:
     trunks, stems = [], []
     for family in families:
         # What the lexically first and last sequences share, all share.
-        first, last, room = min(family), max(family), min(map(len, family)) - 1
+        first, last, room = min(family, key=tuple), max(family, key=tuple), min(map(len, family)) - 1
         shared = next((index for index in range(room) if first[index] != last[index]), room)
         trunks.append(first[:shared])
         stems += [ids[shared:] for ids in family] + [[]] * (rows - len(family))
@@ -59,12 +59,12 @@ def packed(prompts: Prompts, completions: np.ndarray) -> Sequences:
     lengths = (completions != PAD).sum(-1)
     width = bucket(int(lengths.max()), -(-_WORTH_PACKING // group), limit)
     starts = np.zeros_like(lengths)
-    for trunk, sizes in enumerate(lengths):
+    for group_starts, sizes in zip(starts, lengths, strict=True):
         used = np.zeros(group, int)
-        for branch in np.argsort(-sizes, kind="stable"):  # First fit, longest first.
-            row = int((used + sizes[branch] <= width).argmax())
-            starts[trunk, branch] = row * width + used[row]
-            used[row] += sizes[branch]
+        for index in np.argsort(-sizes, kind="stable"):  # First fit, longest first.
+            row = int((used + sizes[index] <= width).argmax())
+            group_starts[index] = row * width + used[row]
+            used[row] += sizes[index]
     rows = bucket(int(starts.max()) // width + 1, -(-_WORTH_PACKING // width), group)
 
     completions = completions[..., :width]

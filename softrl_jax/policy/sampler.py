@@ -31,14 +31,14 @@ class Completions(NamedTuple):
 
 
 class Decoding(NamedTuple):
-    """Sampling in progress: `count` tokens are drawn, and the caches hold all but the newest."""
+    """Sampling in progress: of the tokens `drawn` so far, the caches hold all but the newest."""
 
     completions: Completions
     live: jax.Array  # [B, G]
     trunk: Span
     branches: Span
     caches: list[Cache]
-    count: jax.Array
+    drawn: jax.Array
 
 
 class Sampler(NamedTuple):
@@ -68,7 +68,7 @@ class Sampler(NamedTuple):
             trunk=tree.trunk,
             branches=Span(*(jnp.concatenate(pair, -1) for pair in zip(tree.branches, future, strict=True))),
             caches=[Cache(*cache[:2], widen(cache.branch_keys), widen(cache.branch_values)) for cache in caches],
-            count=jnp.int32(0),
+            drawn=jnp.int32(0),
         )
         return self._draw_next(variables, state, hidden[:, stem - 1 :: stem], sampling, key)
 
@@ -80,12 +80,12 @@ class Sampler(NamedTuple):
 
         def unfinished(state: Decoding) -> jax.Array:
             crowded = (state.live.any(-1).sum() > pause_at[0]) & (state.live.sum(-1).max() > pause_at[1])
-            return crowded & (state.count < self.max_new_tokens)
+            return crowded & (state.drawn < self.max_new_tokens)
 
         def step(state: Decoding) -> Decoding:
-            slot = stem + state.count - 1
+            slot = stem + state.drawn - 1
             token = Span(*(jax.lax.dynamic_slice_in_dim(x, slot, 1, -1) for x in state.branches))
-            token = token._replace(ids=jax.lax.dynamic_slice_in_dim(state.completions.ids, state.count - 1, 1, -1))
+            token = token._replace(ids=jax.lax.dynamic_slice_in_dim(state.completions.ids, state.drawn - 1, 1, -1))
             hidden, caches = self.model.hidden(variables, Step(token, state.trunk, state.branches, slot), state.caches)
             return self._draw_next(variables, state._replace(caches=caches), hidden, sampling, key)
 
@@ -94,11 +94,11 @@ class Sampler(NamedTuple):
     def _draw_next(
         self, variables: Variables, state: Decoding, hidden: jax.Array, sampling: Sampling, key: jax.Array
     ) -> Decoding:
-        token, log_prob = draw(jax.random.fold_in(key, state.count), self.model.logits(variables, hidden), sampling)
+        token, log_prob = draw(jax.random.fold_in(key, state.drawn), self.model.logits(variables, hidden), sampling)
         ids, log_probs = state.completions
         completions = Completions(
-            ids.at[..., state.count].set(jnp.where(state.live, token, PAD)),
-            log_probs.at[..., state.count].set(jnp.where(state.live, log_prob, 0)),
+            ids.at[..., state.drawn].set(jnp.where(state.live, token, PAD)),
+            log_probs.at[..., state.drawn].set(jnp.where(state.live, log_prob, 0)),
         )
         live = state.live & ~jnp.isin(token, jnp.asarray(self.stop_ids, jnp.int32))
-        return state._replace(completions=completions, live=live, count=state.count + 1)
+        return state._replace(completions=completions, live=live, drawn=state.drawn + 1)

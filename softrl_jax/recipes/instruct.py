@@ -145,7 +145,7 @@ def run(config: ConfigDict, workdir: str) -> dict[str, Any]:
         def on_weights(function: Any) -> Any:
             return lambda state, step: function(bench.inference(frozen, state.trainable), step)
 
-        fields = {"memory": rewards.memory, "evaluate": on_weights(rewards.evaluate)}
+        fields: dict[str, Any] = {"memory": rewards.memory, "evaluate": on_weights(rewards.evaluate)}
         if config.verifier.kind == "self" and config.monitor.enabled:
             fields["check"] = on_weights(rewards.collapse)
         if config.verifier.kind == "remote":

@@ -83,10 +83,10 @@ def run(
     with open_run(workdir, config.to_dict()) as folder:
         base = functools.partial(bench.pretrained.load, bench.mesh)
         frozen, trainable = bench.split(base())
-        fields = {"memory": memory, "evaluate": evaluate if bench.benchmarks else None}
+        fields: dict[str, Any] = {"memory": memory, "evaluate": evaluate if bench.benchmarks else None}
         state = train(*bench.grpo_phase(frozen, trainable, prompts, judge, **fields), folder, config.profile)
         bench.export(base, state.trainable, folder.local / "model")
-        results = {key: memory[key] for key in ("before", "after", "scales") if key in memory}
+        results: dict[str, Any] = {key: memory[key] for key in ("before", "after", "scales") if key in memory}
         rewards = [row["reward"] for row in folder.metrics() if "reward" in row]
         if span := -(-len(rewards) // 10):
             results["training_reward"] = {

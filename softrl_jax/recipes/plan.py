@@ -72,11 +72,10 @@ def memory(config: ConfigDict, devices: int, prompt_tokens: int) -> dict[str, in
             config.verifier.mode == "direct",
             bool(config.sverl.verifier_weight) + bool(config.sverl.partition_weight),
         )
-        branches = (
-            (8, 32) if direct else (config.verifier.votes, config.verifier.max_new_tokens)
-        )  # 8 items of 32 tokens.
+        # A direct verifier is taken to have 8 items of 32 tokens.
+        rows, length = (8, 32) if direct else (config.verifier.votes, config.verifier.max_new_tokens)
         contexts = math.ceil(config.sverl.batch_size / grpo.micro_batches / batch_shards(mesh))
-        activations += terms * _activations(model, config, contexts, prompt_tokens + new_tokens, *branches, tensor)
+        activations += terms * _activations(model, config, contexts, prompt_tokens + new_tokens, rows, length, tensor)
     return {
         "parameters": _bytes_each(mesh, trainable)
         + (narrow(base) if rank else 0)

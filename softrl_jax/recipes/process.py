@@ -1,32 +1,30 @@
 """Settings of the whole process: its log, its compilation cache and its heap."""
 
-import ctypes
 import logging
 import os
-import platform
+import sys
 
 from softrl_jax.recipes.settings import cache_folder
-
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
 
 
 def keep_compilations(cache_dir: str = "") -> None:
     """Turns on JAX's persistent compilation cache, unless the user has set one."""
     import jax
 
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder(cache_dir) / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
-def keep_freed_memory() -> None:
-    """Has glibc keep freed memory, which XLA's CPU backend would otherwise fault in anew at every step.
+def restart_with_huge_pages() -> None:
+    """Starts this command again, with glibc told to back large blocks by huge pages. It reads that only at start-up.
 
-    It works if called before JAX starts its threads. It takes one shared heap, so hosts with many cores go without.
+    XLA's CPU backend allocates a program's scratch memory anew at each call, and would fault it in 4 KB at a time.
     """
-    if platform.libc_ver()[0] == "glibc" and (os.cpu_count() or 1) <= 16:
-        for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1)):
-            ctypes.CDLL(None).mallopt(option, value)
+    is_own_process = sys.orig_argv[len(sys.orig_argv) - len(sys.argv) + 1 :] == sys.argv[1:] != []
+    if sys.platform == "linux" and is_own_process and "GLIBC_TUNABLES" not in os.environ:
+        command = [sys.executable, *sys.orig_argv[1:]]
+        os.execve(sys.executable, command, {**os.environ, "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"})
 
 
 def show_log() -> None:

@@ -33,7 +33,7 @@ def run(config: ConfigDict, workdir: str) -> tables.Table:
         if recipe == "puzzles":
             placed = [(member.config, path) for member, path in zip(members, folders, strict=True)]
             failures = cohorts.train_together(placed, workdir, config.together)
-        records = []
+        records: list[dict[str, Any]] = []
         for member, path in zip(members, folders, strict=True):
             log.info("member %d of %d: %s, seed %d", len(records) + 1, len(members), member.label, member.config.seed)
             results = None

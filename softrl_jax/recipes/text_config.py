@@ -62,7 +62,7 @@ def _instruct() -> dict[str, Any]:
             "yes_above": 0.8,
             "no_below": 0.2,
         },
-        "monitor": {"enabled": True, "min_recall": 0.25},
+        "monitor": {"enabled": True, "min_recall": 0.5},
     }
 
 

@@ -29,7 +29,7 @@ def _shown(value: Any) -> str:
 
 def _grids(sample: dict[str, Any]) -> dict[str, list[list[dict[str, Any]]]]:
     """A puzzle's cells as the solver and as the model filled them: value, turn, and whether the value is right."""
-    solution, columns = sum(sample["solution"], []), len(sample["solution"][0])
+    solution, columns = [value for row in sample["solution"] for value in row], len(sample["solution"][0])
     wanted = [cell for cell in sample["solver_order"] if cell >= 0]
 
     def grid(moves: Any) -> list[list[dict[str, Any]]]:

@@ -50,7 +50,7 @@ def cached_split(task: GridTask, count: int, seed: int, split: str, cache: Path)
     tfds.core.utils.gcs_utils._is_gcs_disabled = True  # Or it asks Cloud Storage for a prepared copy.
     tfds.disable_progress_bar()
 
-    class Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):
+    class Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
         name = "puzzles"
         VERSION = tfds.core.Version("1.0.0")
 

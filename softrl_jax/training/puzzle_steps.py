@@ -24,8 +24,6 @@ from softrl_jax.training.keys import step_key
 from softrl_jax.training.learner import Fixed, Learner, Rollouts, imitation_loss
 from softrl_jax.training.optimizer import Metrics, Optimizer, State
 
-static = functools.partial(struct.field, pytree_node=False)
-
 
 class Batch(NamedTuple):
     prompts: Any  # [B, P], padded on the left.
@@ -67,8 +65,8 @@ def play_all(
 
 @struct.dataclass
 class FineTuneStep:
-    player: Player = static()
-    solver_order: bool = static()
+    player: Player = struct.field(pytree_node=False)
+    solver_order: bool = struct.field(pytree_node=False)
     optimizer: Optimizer
     seed: Any
 
@@ -85,10 +83,10 @@ class FineTuneStep:
 
 @struct.dataclass
 class GrpoStep:
-    player: Player = static()
-    group_size: int = static()
-    refresh_every: int = static()
-    normalize_each: bool = static()
+    player: Player = struct.field(pytree_node=False)
+    group_size: int = struct.field(pytree_node=False)
+    refresh_every: int = struct.field(pytree_node=False)
+    normalize_each: bool = struct.field(pytree_node=False)
     learner: Learner
     solve_weight: Any
     seed: Any

@@ -69,7 +69,7 @@ class Run:
                 if isinstance(value, float):
                     self._board(phase).add_scalar(f"{phase}/{name}", value, step)
 
-    def write(self, name: str, writer: Callable[[Path, Any], None], content: Any) -> None:
+    def write(self, name: str, writer: Callable[[Path, Any], object], content: Any) -> None:
         if self.leads:
             writer(self.local / name, content)
 

@@ -87,7 +87,7 @@ class TextStep:
         rewards = np.full(completions.ids.shape[:2], np.nan, np.float32)
         rewards[real] = judged.rewards
         sampler_log_probs = completions.log_probs[..., : sequences.slots.shape[-1]]
-        rollouts = Rollouts(sequences, *self.policy.place((sampler_log_probs, rewards)), reference)
+        rollouts = Rollouts(sequences, self.policy.place(sampler_log_probs), self.policy.place(rewards), reference)
         self._update = self._update or compiled_update(Learner.update, state)
         fixed = self.fixed._replace(reference=None)
         state, metrics = jax.block_until_ready(
@@ -122,7 +122,8 @@ class TextStep:
                 texts += new_texts
                 if self.preview:
                     self.preview(Round(step, part, completions.ids[: len(part)], new_texts, variables))
-        return *jax.tree.map(lambda *arrays: np.concatenate(arrays), *batches), texts
+        prompts, completions = jax.tree.map(lambda *arrays: np.concatenate(arrays), *batches)
+        return prompts, completions, texts
 
 
 @struct.dataclass

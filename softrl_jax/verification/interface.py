@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from softrl_jax.objectives.checklist import INVALID, NO, YES
 
@@ -40,7 +41,7 @@ class Verifier(Protocol):
         """Judges every item of every case. `seed` fixes the votes of a verifier that draws them locally."""
 
 
-def by_item(cases: Sequence[Case], values: Sequence[Any], empty: Any) -> np.ndarray:
+def by_item(cases: Sequence[Case], values: ArrayLike, empty: Any) -> np.ndarray:
     """Values for every item of every case, in order, as [N, K, ...] with `empty` as padding."""
     real, flat = item_mask(cases), np.asarray(values)
     array = np.full((*real.shape, *flat.shape[1:]), empty, np.result_type(flat, empty))

@@ -171,7 +171,7 @@ def clean_arguments(kind: str, arguments: Mapping[str, Any] | None) -> dict[str,
         if kind.startswith("keywords:") and "word" in name:
             for pattern in value if isinstance(value, list) else [value]:
                 try:
-                    re.compile(pattern)
+                    re.compile(str(pattern))
                 except re.error:
                     raise ValueError(f"{kind}: keywords are regular expressions, and {pattern!r} is not one") from None
     return cleaned

@@ -5,6 +5,7 @@ as value h of one attribute past the last, so it needs no special case.
 """
 
 import functools
+from typing import Any
 
 import numpy as np
 
@@ -36,6 +37,10 @@ def pairs(clues: np.ndarray) -> np.ndarray:
     relation, a, b, c = np.moveaxis(clues, -1, 0)
     swap = np.isin(relation, (EQUAL, UNEQUAL, NEIGHBOUR)) & (b < a)
     between = relation == BETWEEN
-    first = [np.where(between, LEFT_OF, relation), np.where(swap, b, a), np.where(swap | (relation == ENDS), a, b)]
+    first: list[Any] = [
+        np.where(between, LEFT_OF, relation),
+        np.where(swap, b, a),
+        np.where(swap | (relation == ENDS), a, b),
+    ]
     second = [np.where(between, part, -1) for part in (LEFT_OF, b, c)]
     return np.stack([np.stack(first, -1), np.stack(second, -1)], -2).astype(np.int8)

@@ -23,7 +23,7 @@ def _random_clues(rng: np.random.Generator, solution: np.ndarray) -> np.ndarray:
     relation = rng.choice(len(RELATIONS), count, p=_RELATION_SHARES)
     house = np.empty((count, 3), np.intp)
     for index, options in enumerate(_true_houses(houses)):
-        house[relation == index] = options[rng.integers(len(options), size=(relation == index).sum())]
+        house[relation == index] = options[rng.integers(len(options), size=np.count_nonzero(relation == index))]
     attribute = rng.integers(attributes, size=(count, 3))
     # Within one attribute, `=` and `!=` would say nothing.
     compares = (relation == EQUAL) | (relation == UNEQUAL)
@@ -70,7 +70,7 @@ def generate(rng: np.random.Generator, count: int, houses: int, attributes: int,
         rows, domains = rows[unsolved], domains.take(unsolved, -1)
         if not len(rows):
             break
-    solution, clues, used = (np.delete(array, rows, 0) for array in (solution, clues, used))
+    solution, clues, used = np.delete(solution, rows, 0), np.delete(clues, rows, 0), np.delete(used, rows, 0)
 
     order = solve(clues, solution)
     helped = order[:, -1] < 0
