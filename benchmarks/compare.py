@@ -1,7 +1,6 @@
 """Time the GRPO step of softrl-jax, TRL and Tunix, one after another. The peers are installed on first use."""
 
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -29,11 +28,7 @@ def python_of(peer: str, environments: Path) -> str:
 
 
 def measure(python: str, module: str, *arguments: str) -> dict[str, Any] | None:
-    # Each library runs as it would for a user, without the allocator setting that our commands give themselves.
-    environment = {name: value for name, value in os.environ.items() if name != "GLIBC_TUNABLES"}
-    done = subprocess.run(
-        [python, "-m", module, *arguments], cwd=ROOT, env=environment, capture_output=True, text=True, check=False
-    )
+    done = subprocess.run([python, "-m", module, *arguments], cwd=ROOT, capture_output=True, text=True, check=False)
     if done.returncode:
         print(f"{module} failed with status {done.returncode}:\n{done.stderr[-1000:]}", file=sys.stderr)
         return None

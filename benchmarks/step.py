@@ -18,7 +18,7 @@ from softrl_jax.models.precision import snapshot
 from softrl_jax.policy.chat import Chat
 from softrl_jax.policy.language_model import LanguageModel
 from softrl_jax.policy.padding import pad_left
-from softrl_jax.recipes import settings, wiring
+from softrl_jax.recipes import process, settings, wiring
 from softrl_jax.training.device_phase import Job, device_phase
 from softrl_jax.training.learner import Fixed
 from softrl_jax.training.puzzle_steps import Batch, GrpoStep, Player
@@ -76,6 +76,7 @@ def main() -> None:
     flags = cli.parser(__doc__)
     flags.add_argument("workload", choices=list(WORKLOADS))
     workload = WORKLOADS[flags.parse_args().workload]
+    process.keep_compilations()
     advance, state = stepper(workload)
     # Lengths that vary call for several shapes, so the same steps first run untimed, to compile them.
     for _ in range(2 if workload.stop_ids else 1):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from softrl_jax.errors import UserError
+from softrl_jax.training import heap
 
 Data = str | Path | Iterable[Any]
 
@@ -40,6 +41,7 @@ def train(
         reward_was_fixed: Resume although the reward functions' code has changed.
         **options: The same keys without their section, such as steps=200, learning_rate=1e-5 or lora_rank=16.
     """
+    heap.keep_freed_memory()
     from softrl_jax.data.prompts import read_prompts
     from softrl_jax.recipes import own_rewards, process, reward_functions, settings, text_config
     from softrl_jax.training.reuse import digest

@@ -11,6 +11,7 @@ from typing import Any
 
 from softrl_jax.errors import Interrupted, UserError
 from softrl_jax.recipes import process, settings
+from softrl_jax.training import heap
 
 _PACKAGE = Path(__file__).parent
 
@@ -133,7 +134,7 @@ def show(results: dict[str, Any], folder: str) -> None:
 
 def run(command: Callable[[], None]) -> None:
     """Runs a command, so that a user's mistake ends in one line and a non-zero status."""
-    process.restart_with_huge_pages()
+    heap.keep_freed_memory()
     process.show_log()
     try:
         command()
@@ -151,9 +152,5 @@ def main() -> None:
     flags = parser("RL post-training in JAX. `softrl COMMAND --help` describes each command.")
     flags.add_argument("command", choices=list(commands))
     name = flags.parse_args(sys.argv[1:2]).command
-
-    def command() -> None:
-        sys.argv[:2] = [f"softrl {name}"]
-        runpy.run_path(str(commands[name]))["main"]()
-
-    run(command)
+    sys.argv[:2] = [f"softrl {name}"]
+    run(runpy.run_path(str(commands[name]))["main"])

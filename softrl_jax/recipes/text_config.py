@@ -53,7 +53,7 @@ def _instruct() -> dict[str, Any]:
         "gold": {"file": "", "prompts": 2048, "held_out_prompts": 128, "samples": 2, "edit_share": 0.5},
         "warmup": {"steps": 0, "batch_size": 32, "shared": False, **settings.optimizer(1e-5, warmup_steps=10)},
         "sverl": {
-            "verifier_weight": 1.0,
+            "verifier_weight": 4.0,
             "partition_weight": 0.1,
             "penalty": "probability",
             "batch_size": 32,
@@ -81,9 +81,9 @@ _TESTBED = {
     "data.source": "testbed",
     "data.held_out": 512,
     "sft.steps": 400,
-    "gold.prompts": 8192,
+    "gold.prompts": 1536,
     "gold.held_out_prompts": 512,
-    "warmup.steps": 600,
+    "warmup.steps": 400,
     "warmup.batch_size": 64,
     "warmup.optimizer": "muon",
     "warmup.learning_rate": 4e-3,
@@ -97,7 +97,7 @@ _TESTBED = {
     "grpo.steps": 300,
     "grpo.prompts": 16,
     "grpo.max_new_tokens": 8,
-    "grpo.learning_rate": 5e-4,
+    "grpo.learning_rate": 2e-4,
     "evaluate_every": 50,
     "evaluation.batch_size": 512,
 }
@@ -141,6 +141,9 @@ def self_verifying(size: str = "", **changes: Any) -> ConfigDict:
     by_size: dict[str, dict[str, Any]] = {
         "": {"verifier.max_new_tokens": 512, "evaluate_every": 50},
         "small": {},
-        "smollm2": {"sverl.batch_size": 4, "grpo.steps": 20, "warmup.learning_rate": 1e-4},
+        "smollm2": {
+            "sverl.batch_size": 4, "grpo.steps": 10, "grpo.prompts": 2, "data.held_out": 64,
+            "warmup.steps": 80, "gold.prompts": 160, "gold.held_out_prompts": 32,
+        },
     }
     return settings.change(settings.sized(config, size, by_size), {f"sverl.{key}": x for key, x in changes.items()})

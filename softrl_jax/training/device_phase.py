@@ -13,7 +13,7 @@ from softrl_jax.mesh import Mesh, batch_sharding, build_sharded, to_devices
 from softrl_jax.policy.distribution import Sampling
 from softrl_jax.training.learner import Fixed
 from softrl_jax.training.loop import Phase
-from softrl_jax.training.optimizer import Metrics, State
+from softrl_jax.training.optimizer import Metrics, State, compiled_update
 from softrl_jax.training.puzzle_steps import Batch, play_all, take_steps
 
 
@@ -49,8 +49,7 @@ def device_phase(jobs: Sequence[Job], validation: Batch, mesh: Mesh, stride: int
     if stacked:
         stack = functools.partial(jax.tree.map, lambda *leaves: jnp.stack(leaves))
         state, fixed = build_sharded(mesh, stack, *[(job.state, job.fixed) for job in jobs], stacked=True)
-    shardings = jax.tree.map(lambda leaf: leaf.sharding, state)
-    program = jax.jit(_take_members_steps if stacked else take_steps, donate_argnums=1, out_shardings=(shardings, None))
+    program = compiled_update(_take_members_steps if stacked else take_steps, state)
     sources = [job.batch_at for job in jobs]
 
     @functools.lru_cache(1)

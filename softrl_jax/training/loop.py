@@ -16,6 +16,7 @@ from tqdm import tqdm
 
 from softrl_jax.errors import Diverged, Interrupted, StopTraining
 from softrl_jax.mesh import to_host
+from softrl_jax.training import heap
 from softrl_jax.training.checkpoints import is_finite
 from softrl_jax.training.optimizer import Metrics, State
 from softrl_jax.training.run_folder import Run
@@ -69,7 +70,7 @@ def train(phase: Phase, state: State, run: Run, profile: bool = False) -> State:
         run.log(phase.name, 0, to_host(phase.evaluate(state, 0)))
     bar = tqdm(desc=phase.name, initial=step, total=phase.steps, disable=not run.leads or step >= phase.steps)
     with bar, _noting_signals() as signals:
-        calls = 0
+        calls, usual_memory = 0, None
         while step < phase.steps:
             # Aligned to absolute step numbers, so that a resume changes nothing.
             periods = phase.stride, phase.checkpoint_every, phase.evaluate_every
@@ -95,7 +96,7 @@ def train(phase: Phase, state: State, run: Run, profile: bool = False) -> State:
             shown = {name: f"{np.nanmean(metrics[name]):.3g}" for name in ("loss", "reward") if name in metrics}
             bar.set_postfix(shown, refresh=False)
             bar.update(stop - step)
-            step = stop
+            step, usual_memory = stop, heap.release_if_grown(usual_memory)
             if calls == 2:  # The first call compiles.
                 _announce(phase.name, seconds * (phase.steps - step))
             if caught := _on_any_host(signals):

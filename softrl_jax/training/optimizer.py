@@ -86,3 +86,13 @@ def summed_gradients(loss: Loss, trainable: Any, batch: Any, micro_batches: int)
         return gradients, {"loss": value, **metrics}
 
     return sum_over_micro_batches(of_part, batch, micro_batches)
+
+
+def compiled_update(update: Callable[..., Any], state: State) -> Callable[..., tuple[State, Metrics]]:
+    """Jits update(settings, state, ...), so that the state is changed in place and keeps its shardings."""
+    # The CPU's default schedule runs many branches of the graph at once, for a third more scratch memory.
+    options = (
+        {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"} if jax.default_backend() == "cpu" else None
+    )
+    shardings = jax.tree.map(lambda leaf: leaf.sharding, state)
+    return jax.jit(update, donate_argnums=1, out_shardings=(shardings, None), compiler_options=options)

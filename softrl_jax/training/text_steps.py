@@ -22,7 +22,7 @@ from softrl_jax.policy.sampler import Completions, Prompts
 from softrl_jax.policy.scoring import Sequences
 from softrl_jax.training.keys import step_key
 from softrl_jax.training.learner import Fixed, Learner, Rollouts, SideLoss, imitation_loss
-from softrl_jax.training.optimizer import Metrics, Optimizer, State
+from softrl_jax.training.optimizer import Metrics, Optimizer, State, compiled_update
 
 _score_reference = jax.jit(Learner.score_reference)
 
@@ -45,11 +45,6 @@ class Judged(NamedTuple):
 
 def for_inference(model: Any, frozen: Variables, trainable: Variables) -> Variables:
     return frozen | (trainable if model.dtype == "float32" else snapshot(trainable, model.dtype))
-
-
-def compiled_update(update: Callable[..., Any], state: State) -> Callable[..., tuple[State, Metrics]]:
-    """Jits update(settings, state, ...), so that the state is changed in place and keeps its shardings."""
-    return jax.jit(update, donate_argnums=1, out_shardings=(jax.tree.map(lambda leaf: leaf.sharding, state), None))
 
 
 @dataclass
