@@ -83,7 +83,7 @@ def local_verification(folder: Path) -> Iterator[Figure]:
         items = tuple(Item(_text(10, seed)) for seed in range(count))
         cases = [Case(_text(32, 100 + seed), _text(256, 200 + seed), items) for seed in range(2)]
         shared = seconds(functools.partial(verifier, cases, 0))
-        figure = Figure(f"2 responses, K = {count}", shared, operations=4 * _BODY_WEIGHTS * (305 + 25 * count))
+        figure = Figure(f"2 responses, K = {count}", shared, operations=4 * _BODY_WEIGHTS * (315 + 13 * count))
         if count == 8:
             separate = [Case(case.prompt, case.response, (item,)) for case in cases for item in items]
             gap = np.abs(verifier(separate, 0).probability.ravel() - verifier(cases, 0).probability.ravel()).max()

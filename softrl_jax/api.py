@@ -87,6 +87,7 @@ def generate(
     chat: bool = True,
 ) -> list[str]:
     """One response to each prompt. `model` and `data` are as for `train`; temperature 0 is greedy."""
+    heap.keep_freed_memory()
     from softrl_jax.data.prompts import read_prompts
     from softrl_jax.recipes import generation
 

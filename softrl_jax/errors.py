@@ -5,10 +5,6 @@ class UserError(Exception):
     """Something the user can fix: a config, a file, a model name, a reward function."""
 
 
-class StopTraining(UserError):
-    """Training cannot go on, but the weights are sound: the loop saves a checkpoint before it stops."""
-
-
 class Diverged(UserError):
     """The loss or the weights are no longer sound. The loop saves nothing more."""
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from softrl_jax.errors import StopTraining, UserError
+from softrl_jax.errors import UserError
 
 AXES = ("sweep", "data", "fsdp", "tensor")
 BATCH_AXES = ("data", "fsdp")
@@ -93,14 +93,14 @@ def share_work(work: Callable[[slice], list[Any]], count: int) -> list[Any]:
         return work(own_share(count))
     try:
         mine: Any = work(own_share(count))
-    except StopTraining as error:
-        mine = StopTraining(str(error))
+    except UserError as error:
+        mine = UserError(str(error))
     payload = np.frombuffer(pickle.dumps(mine), np.uint8)
     # A power of two, so that few shapes are compiled. Unpickling ignores the padding.
     size = 1 << int(multihost_utils.process_allgather(np.int32(len(payload))).max()).bit_length()
     results = []
     for part in multihost_utils.process_allgather(np.pad(payload, (0, size - len(payload)))):
-        if isinstance(theirs := pickle.loads(part.tobytes()), StopTraining):
+        if isinstance(theirs := pickle.loads(part.tobytes()), UserError):
             raise theirs
         results += theirs
     return results

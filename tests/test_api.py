@@ -7,7 +7,6 @@ import pytest
 
 import softrl_jax
 from softrl_jax import UserError
-from softrl_jax.errors import StopTraining
 from tests.support import ROOT, rows_of, series, stored_weights, write_rows
 
 DATA = [{"prompt": f"include {word}", "word": word} for word in ("cat", "dog", "hen")]
@@ -89,7 +88,7 @@ def test_a_reward_that_raises_saves_first_and_can_be_fixed(tiny_model, tmp_path)
     def reward(completions, trainer_state):
         return [1 / (2 - trainer_state.global_step)] * len(completions)
 
-    with pytest.raises(StopTraining, match="'reward' raised ZeroDivisionError"):
+    with pytest.raises(UserError, match="'reward' raised ZeroDivisionError"):
         softrl_jax.train(tiny_model, DATA, reward, tmp_path, steps=3, **SMALL)
     assert (tmp_path / "checkpoints/grpo/2").exists()
 

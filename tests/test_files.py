@@ -40,6 +40,7 @@ def saved(tmp_path, name, text):
         ("tabs.tsv", separated("\t")),
         ("blank rows.csv", "\n" + CSV.replace("NA", "\n,\nNA") + ",\n\n"),
         ("header.csv", CSV.replace("prompt,answer", " Prompt , ANSWER")),
+        ("typed.csv", separated(", ").replace('"",  ', '"", ')),
         ("title.csv", "Prompt,\nMy prompts, 2026; draft\n\n" + CSV),
         ("clean.jsonl", JSONL),
         ("windows.jsonl", "\ufeff" + JSONL.replace("\n", "\r\n\r\n").replace('"prompt"', '"Prompt"')),
@@ -49,6 +50,13 @@ def saved(tmp_path, name, text):
 def test_prompt_files_read_alike(tmp_path, name, text):
     examples = read_prompts(saved(tmp_path, name, text))
     assert [{"prompt": example.prompt, "answer": example.row.cells["answer"]} for example in examples] == ROWS
+
+
+def test_one_column_needs_no_quotes(tmp_path):
+    assert [example.prompt for example in read_prompts(saved(tmp_path, "a.csv", 'prompt\na, b\n"c; d"\n'))] == [
+        "a, b",
+        "c; d",
+    ]
 
 
 def test_parquet_hub_style_and_tfds_sources(tmp_path, monkeypatch):

@@ -5,8 +5,9 @@ import json
 import numpy as np
 import pytest
 
-from softrl_jax.errors import Diverged
+from softrl_jax.errors import Diverged, UserError
 from softrl_jax.recipes import instruct
+from softrl_jax.recipes.soft_rewards import SoftRewards
 from softrl_jax.verification import audit, oracle, replay
 from tests.support import TINY_INSTRUCT, config_of, flags_of, rows_of, series, stored_weights, write_rows
 
@@ -30,6 +31,25 @@ def test_the_oracle_arm_rewards_the_true_pass_rate_and_learns(tmp_path):
     results = run("oracle", tmp_path, {"grpo.steps": 30, "grpo.learning_rate": 0.01, "checkpoint_every": 0})
     np.testing.assert_allclose(series(tmp_path, "grpo", "reward"), series(tmp_path, "grpo", "oracle_reward"), rtol=1e-5)
     assert results["after"]["oracle_item_pass"] > results["before"]["oracle_item_pass"]
+
+
+def test_an_evaluation_that_fails_saves_the_step_and_is_made_up(tmp_path, monkeypatch):
+    evaluate = SoftRewards.evaluate
+
+    def failing(self, variables, step):
+        if step:
+            raise UserError("the judge is down")
+        return evaluate(self, variables, step)
+
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="the judge is down"):
+        patch.setattr(SoftRewards, "evaluate", failing)
+        run("soft_rlvr", tmp_path)
+    assert (tmp_path / "checkpoints/grpo/4").exists()
+    results = run("soft_rlvr", tmp_path)
+    assert series(tmp_path, "grpo", "oracle_item_pass") == [
+        results[stage]["oracle_item_pass"] for stage in ("before", "after")
+    ]
+    assert len(series(tmp_path, "grpo", "loss")) == 4
 
 
 def test_checklist_ablations_change_the_items_but_not_the_rules():

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from softrl_jax.errors import StopTraining
+from softrl_jax.errors import UserError
 from softrl_jax.objectives.checklist import FAILED, INVALID, NO, YES
 from softrl_jax.verification.checklists import read_checklists
 from softrl_jax.verification.interface import Case, Item
@@ -107,7 +107,7 @@ def test_requests_are_concurrent(mock, tmp_path):
 def test_an_outage_is_given_up_on_early_and_no_other_key_is_sent(mock, tmp_path, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "for-another-service")
     mock.reply = lambda question: 503
-    with pytest.raises(StopTraining, match="200 of 200 requests"):
+    with pytest.raises(UserError, match="200 of 200 requests"):
         judge(mock.url, tmp_path, map(str, range(200)), concurrency=2)
     assert len(mock.requests) < 30 and {key for _, key in mock.requests} == {"Bearer none"}
 

@@ -8,6 +8,7 @@ import time
 import jax
 import numpy as np
 import pytest
+from flax.traverse_util import flatten_dict
 
 from softrl_jax import UserError, cli
 from softrl_jax.recipes import puzzles, settings, sweep_config
@@ -216,15 +217,13 @@ def test_a_remote_folder_mirrors_its_files(tmp_path):
 def test_a_run_of_format_version_1_opens_and_resumes(command, tmp_path):
     folder = shutil.copytree(ROOT / "tests/format_1", tmp_path / "run")
     stored = json.loads((folder / "results.json").read_text())["grpo"]
-    config = settings.flatten(
-        type(cli.load_config("mix_099")[0])(json.loads((folder / "config.json").read_text())["config"])
-    )
-    command("puzzles", "--count=2", f"--out={tmp_path}/p.jsonl")
+    config = flatten_dict(json.loads((folder / "config.json").read_text())["config"], sep=".")
+    del config["data_digest"]
     assert command("evaluate", "--benchmark=zebra", f"--model={folder}", f"--workdir={tmp_path}/e") is None
     found = json.loads((tmp_path / "e/results.json").read_text())
     assert found["greedy_order_score"] == pytest.approx(stored["greedy_order_score"]) != 0
-    assert command("zebra", *flags_of("mix_099", config, folder, {"grpo.steps": 4})) is None
-    assert series(folder, "grpo", "step") == [0, 2, 4]
+    assert command("zebra", *flags_of("mix_099", config, folder, {"grpo.steps": 40})) is None
+    assert series(folder, "grpo", "step") == [0, 20, 40]
 
 
 def test_sudoku_needs_only_a_config(command, tmp_path):

@@ -126,11 +126,15 @@ def _json_rows(path: str, text: str) -> Iterator[Row]:
 def _csv_rows(path: str, text: str, columns: Sequence[str]) -> Iterator[Row]:
     csv.field_size_limit(2**31 - 1)
     skipped, separator, header = _find_header(path, text, columns)
+    if len(header) == 1:
+        separator = "\x1f"  # One column has no separator, so its commas are text, quoted or not.
     names = [column_name(cell) for cell in header]
     if repeated := [name for name in names if name and names.count(name) > 1]:
         raise UserError(f"{path}: the column '{repeated[0]}' appears twice")
     lines = text.split("\n", skipped + 1)[skipped + 1 :]
-    records, number = csv.reader(io.StringIO("".join(lines)), delimiter=separator, strict=True), skipped + 1
+    spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])  # Typed as "a, b".
+    records = csv.reader(io.StringIO("".join(lines)), delimiter=separator, skipinitialspace=spaced, strict=True)
+    number = skipped + 1
     try:
         for number, cells in enumerate(records, skipped + 2):
             if not any(cell.strip() for cell in cells) or cells == header:

@@ -12,10 +12,10 @@ Ids = Sequence[int]
 _WORTH_PACKING = 256  # Branch tokens a trunk. Below it, another compilation would cost more than it saves.
 
 
-def bucket(size: int, smallest: int = 16, limit: int | None = None) -> int:
+def bucket(size: int, smallest: int = 16, limit: int | None = None, per_doubling: int = 2) -> int:
     """The next of ..., 16, 24, 32, 48, 64, ..., or `limit` if that is less."""
     power = 1 << (max(size, smallest) - 1).bit_length()
-    rounded = power * 3 // 4 if power * 3 // 4 >= max(size, smallest) else power
+    rounded = round_up(max(size, smallest), max(power // (2 * per_doubling), 1))
     return rounded if limit is None else min(rounded, max(limit, size))
 
 
@@ -35,7 +35,7 @@ def pad_right(rows: Sequence[Ids], count: int, width: int) -> np.ndarray:
     return pad_left([row[::-1] for row in rows], count, width)[:, ::-1]
 
 
-def forked(families: Sequence[Sequence[Ids]], count: int, rows: int) -> Prompts:
+def forked(families: Sequence[Sequence[Ids]], count: int, rows: int, per_doubling: int = 2) -> Prompts:
     """Each family of sequences as the prefix that they share, and what is left of each: at least its last token."""
     trunks, stems = [], []
     for family in families:
@@ -44,9 +44,11 @@ def forked(families: Sequence[Sequence[Ids]], count: int, rows: int) -> Prompts:
         shared = next((index for index in range(room) if first[index] != last[index]), room)
         trunks.append(first[:shared])
         stems += [ids[shared:] for ids in family] + [[]] * (rows - len(family))
-    stem_array = pad_left(stems, count * rows, bucket(max(map(len, stems), default=1), smallest=4))
+    trunk_width, stem_width = (
+        bucket(max(map(len, part)), least, None, per_doubling) for part, least in ((trunks, 16), (stems, 4))
+    )
     return Prompts(
-        pad_left(trunks, count, bucket(max(map(len, trunks), default=1))), stem_array.reshape(count, rows, -1)
+        pad_left(trunks, count, trunk_width), pad_left(stems, count * rows, stem_width).reshape(count, rows, -1)
     )
 
 

@@ -16,7 +16,7 @@ from etils import epath
 
 from softrl_jax.errors import Diverged
 from softrl_jax.mesh import build_sharded, make_mesh
-from softrl_jax.recipes.puzzles import Experiment
+from softrl_jax.recipes.puzzles import Experiment, identity
 from softrl_jax.training import reuse
 from softrl_jax.training.checkpoints import is_finite
 from softrl_jax.training.device_phase import Job
@@ -81,12 +81,12 @@ def _train(
     for index, trainee in enumerate(cohort):
         own = build_sharded(mesh, _member, state, index) if len(cohort) > 1 else state
         own_rows = [{key: x[index] if isinstance(x, list) else x for key, x in row.items()} for row in rows]
-        finite = is_finite(own) and all(row.get("loss", 0) is not None for row in own_rows)
+        finite = is_finite(own)
         for member, folder in trainee:
             if not finite:
                 failures[folder] = f"non-finite loss in {phase}"
             elif steps not in checkpoints_of(folder, phase).steps():
-                with open_run(folder, member.to_dict()) as run:
+                with open_run(folder, identity(member)) as run:
                     reuse.adopt(run, phase, steps, own, own_rows)
     return failures
 

@@ -3,6 +3,7 @@
 import functools
 import logging
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -42,6 +43,12 @@ def architecture(config: ConfigDict) -> ModelConfig:
     if config.model.width % config.model.heads:
         raise UserError(f"model.width ({config.model.width}) must be a multiple of model.heads ({config.model.heads})")
     return gpt2(make_task(config.puzzles).vocab_size, **config.model)
+
+
+def identity(config: ConfigDict) -> dict[str, Any]:
+    """The config, with a digest of the user's files, so that a folder is not resumed on edited ones."""
+    paths = [Path(name) for name in (config.puzzles.train_file, config.puzzles.test_file) if Path(name).is_file()]
+    return config.to_dict() | {"data_digest": reuse.digest(*(path.read_bytes() for path in paths))}
 
 
 class Experiment:
@@ -154,7 +161,7 @@ def run(config: ConfigDict, workdir: str) -> dict[str, Any]:
     settings.check(config)
     process.keep_compilations(config.cache_dir)
     experiment = Experiment(config, make_mesh(**config.mesh))
-    with open_run(workdir, config.to_dict()) as folder:
+    with open_run(workdir, identity(config)) as folder:
         test = experiment.splits["test"]
         data = reuse.digest(*map(np.ascontiguousarray, experiment.splits["train"].arrays))
         shelf = reuse.shelf(settings.cache_folder(config.cache_dir), "sft", [Experiment.sft_settings(config), data])

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from softrl_jax.data.prompts import Example
-from softrl_jax.errors import StopTraining
+from softrl_jax.errors import UserError
 from softrl_jax.mesh import share_work
 
 RewardFunction = Callable[..., Any]
@@ -92,9 +92,7 @@ class RewardFunctions:
                 return call()
             except Exception as error:
                 hint = f" (the data's columns are {list(self._columns)})" if "required" in str(error) else ""
-                raise StopTraining(
-                    f"the reward function '{name}' raised {type(error).__name__}: {error}{hint}"
-                ) from error
+                raise UserError(f"the reward function '{name}' raised {type(error).__name__}: {error}{hint}") from error
 
         pairs = zip(self.names, self._functions, strict=True)
         started = {name: guarded(name, functools.partial(start, function)) for name, function in pairs}
@@ -105,11 +103,11 @@ def _numbers(name: str, result: Any, count: int) -> list[float]:
     try:
         values = [math.nan if value is None else float(value) for value in result]
     except (TypeError, ValueError):
-        raise StopTraining(
+        raise UserError(
             f"the reward function '{name}' must return a list of numbers or None, not {result!r:.80}"
         ) from None
     if len(values) != count:
-        raise StopTraining(f"the reward function '{name}' returned {len(values)} rewards for {count} completions")
+        raise UserError(f"the reward function '{name}' returned {len(values)} rewards for {count} completions")
     if any(map(math.isinf, values)):
-        raise StopTraining(f"the reward function '{name}' returned an infinite reward")
+        raise UserError(f"the reward function '{name}' returned an infinite reward")
     return values

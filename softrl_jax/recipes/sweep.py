@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 
 from softrl_jax.data.writing import write_json, write_text
 from softrl_jax.errors import Diverged
-from softrl_jax.recipes import cohorts, instruct, process, puzzles, sweep_config
+from softrl_jax.recipes import cohorts, instruct, process, puzzles, sweep_config, verifiers
 from softrl_jax.recipes.sweep_config import Member
 from softrl_jax.reporting import plots, tables
 from softrl_jax.reporting.report import write_report
@@ -26,6 +26,9 @@ _RESULTS = {
 
 def run(config: ConfigDict, workdir: str) -> tables.Table:
     members, recipe = sweep_config.members(config), config.base.recipe
+    if recipe == "instruct":
+        for member in members:
+            verifiers.check(member.config)
     folders = [f"{workdir}/members/{index:03}" for index in range(len(members))]
     process.keep_compilations(config.base.cache_dir)
     with open_run(workdir, config.to_dict(), extendable="base.grpo.steps") as folder:

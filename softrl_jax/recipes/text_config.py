@@ -142,8 +142,13 @@ def self_verifying(size: str = "", **changes: Any) -> ConfigDict:
         "": {"verifier.max_new_tokens": 512, "evaluate_every": 50},
         "small": {},
         "smollm2": {
-            "sverl.batch_size": 4, "grpo.steps": 10, "grpo.prompts": 2, "data.held_out": 64,
-            "warmup.steps": 80, "gold.prompts": 160, "gold.held_out_prompts": 32,
+            "sverl.batch_size": 4,
+            "grpo.steps": 10,
+            "grpo.prompts": 2,
+            "data.held_out": 64,
+            "warmup.steps": 80,
+            "gold.prompts": 160,
+            "gold.held_out_prompts": 32,
         },
     }
     return settings.change(settings.sized(config, size, by_size), {f"sverl.{key}": x for key, x in changes.items()})

@@ -60,6 +60,8 @@ def curves(metrics: Rows) -> Figure | None:
         if phase == "grpo":
             wanted = {"Reward": ["reward", *sorted(name for name in names if name.startswith("reward_"))], **_PANELS}
             del wanted["Reward" if "oracle_reward" in names else next(iter(_PANELS))]
+            if "solve" in names:  # A puzzle fixes its answer's length.
+                del wanted["Completion length (tokens)"]
             wanted["Benchmarks"] = sorted(
                 name for name in names if name.endswith(("_strict", "math500_accuracy", "aime_accuracy"))
             )

@@ -15,6 +15,10 @@ from softrl_jax.training.optimizer import State
 KEPT = 2  # The one before the newest is there in case the newest is damaged.
 
 
+class NotSaved(UserError):
+    """A checkpoint could not be written."""
+
+
 @jax.jit
 def _inspect(state: State) -> tuple[jax.Array, dict[str, jax.Array]]:
     """Whether all of a state's 32-bit leaves are finite, and a checksum of each part that is the same on any mesh."""
@@ -56,7 +60,7 @@ class Checkpoints:
         try:
             ocp.save_checkpointables(self.folder / str(step), {**_parts(state), "host": host}, overwrite=True)
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
-            raise UserError(f"could not save step {step} in {self.folder}; earlier checkpoints stay: {error}") from None
+            raise NotSaved(f"could not save step {step} in {self.folder}; earlier checkpoints stay: {error}") from None
         if jax.process_index() == 0:
             for old in self.steps()[KEPT:]:
                 # Renamed first, so that a kill cannot leave half a checkpoint under a step's name.

@@ -14,10 +14,10 @@ import numpy as np
 from jax.experimental import multihost_utils
 from tqdm import tqdm
 
-from softrl_jax.errors import Diverged, Interrupted, StopTraining
+from softrl_jax.errors import Diverged, Interrupted, UserError
 from softrl_jax.mesh import to_host
 from softrl_jax.training import heap
-from softrl_jax.training.checkpoints import is_finite
+from softrl_jax.training.checkpoints import NotSaved, is_finite
 from softrl_jax.training.optimizer import Metrics, State
 from softrl_jax.training.run_folder import Run
 
@@ -52,60 +52,78 @@ def train(phase: Phase, state: State, run: Run, profile: bool = False) -> State:
         log.info("%s: %s step %d", phase.name, "resuming from" if step < phase.steps else "finished at", step)
     run.rewind(phase.name, saved)
 
-    def stop_if(fault: str | None, at: int) -> None:
+    def stop_if(fault: str | None) -> None:
         if fault:
             kept = "nothing was saved" if saved is None else f"the checkpoint of step {saved} stays"
-            raise Diverged(f"{phase.name} stopped by step {at}: {fault}; {kept}")
+            raise Diverged(f"{phase.name} stopped by step {step}: {fault}; {kept}")
 
     def save() -> None:
         nonlocal saved
         if saved != step:
-            stop_if(None if phase.members > 1 or is_finite(state) else _NON_FINITE.format("weights"), step)
-            stop_if(phase.check(state, step), step)
+            stop_if(None if phase.members > 1 or is_finite(state) else _NON_FINITE.format("weights"))
+            stop_if(phase.check(state, step))
             run.upload()  # First, so that the metrics never lag behind a checkpoint.
             checkpoints.save(step, state, phase.memory)
             saved = step
 
-    if saved is None and phase.evaluate:
-        run.log(phase.name, 0, to_host(phase.evaluate(state, 0)))
+    def evaluation() -> Metrics:
+        """Owed until it is done, so that one cut short by an outage is made up on resuming."""
+        phase.memory["owes_evaluation"] = True
+        metrics = to_host(phase.evaluate(state, step)) if phase.evaluate else {}
+        del phase.memory["owes_evaluation"]
+        return metrics
+
+    if phase.evaluate and (saved is None or "owes_evaluation" in phase.memory):
+        run.log(phase.name, step, evaluation())
     bar = tqdm(desc=phase.name, initial=step, total=phase.steps, disable=not run.leads or step >= phase.steps)
-    with bar, _noting_signals() as signals:
+    with bar, _noting_signals() as signals, _saving_on_error(save, lambda: state):
         calls, usual_memory = 0, None
         while step < phase.steps:
             # Aligned to absolute step numbers, so that a resume changes nothing.
             periods = phase.stride, phase.checkpoint_every, phase.evaluate_every
             stop = min(phase.steps, *(step - step % period + period for period in periods if period))
             calls, started = calls + 1, time.perf_counter()
-            try:
-                with jax.profiler.trace(run.local / "profile") if profile and calls == 2 else contextlib.nullcontext():
-                    state, metrics = phase.advance(state, step, stop)
-                    metrics = to_host(metrics)
-            except StopTraining:
-                save()
-                raise
-            seconds = (time.perf_counter() - started) / (stop - step)
+            with jax.profiler.trace(run.local / "profile") if profile and calls == 2 else contextlib.nullcontext():
+                state, metrics = phase.advance(state, step, stop)
+                metrics = to_host(metrics)
+            seconds, step = (time.perf_counter() - started) / (stop - step), stop
             # In a sweep each metric is a vector, and training goes on while any member is finite.
             if not np.isfinite(metrics["loss"] + metrics["grad_norm"]).any():
-                stop_if(_NON_FINITE.format("loss"), stop)
+                stop_if(_NON_FINITE.format("loss"))
             metrics |= {"seconds_per_step": seconds, "tokens_per_second": metrics.pop("tokens", np.nan) / seconds}
-            evaluates = stop == phase.steps or (phase.evaluate_every and stop % phase.evaluate_every == 0)
-            if phase.evaluate and evaluates:
-                metrics |= to_host(phase.evaluate(state, stop))
-            run.log(phase.name, stop, metrics)
-            stop_if(phase.check(state, stop) if evaluates else None, stop)
+            evaluates = step == phase.steps or (phase.evaluate_every and step % phase.evaluate_every == 0)
+            try:
+                metrics |= evaluation() if evaluates else {}
+            finally:
+                run.log(phase.name, step, metrics)
+            stop_if(phase.check(state, step) if evaluates else None)
+
             shown = {name: f"{np.nanmean(metrics[name]):.3g}" for name in ("loss", "reward") if name in metrics}
             bar.set_postfix(shown, refresh=False)
-            bar.update(stop - step)
-            step, usual_memory = stop, heap.release_if_grown(usual_memory)
-            if calls == 2:  # The first call compiles.
+            bar.update(step - bar.n)
+            if calls == 2 and run.leads:  # The first call compiles.
                 _announce(phase.name, seconds * (phase.steps - step))
             if caught := _on_any_host(signals):
                 save()
                 raise Interrupted(f"stopped; the same command resumes {phase.name} from step {step}", caught)
             if phase.checkpoint_every and step % phase.checkpoint_every == 0:
                 save()
+            usual_memory = heap.release_if_grown(usual_memory)
         save()
     return state
+
+
+@contextlib.contextmanager
+def _saving_on_error(save: Callable[[], None], state: Callable[[], State]) -> Iterator[None]:
+    """A failed reward or judge leaves the weights sound, so they are saved before the run stops."""
+    try:
+        yield
+    except (Diverged, NotSaved):
+        raise
+    except UserError:
+        if not jax.tree.leaves(state())[0].is_deleted():
+            save()
+        raise
 
 
 def _announce(phase: str, seconds: float) -> None:

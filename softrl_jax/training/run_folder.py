@@ -117,12 +117,18 @@ def open_run(folder: str | Path, config: dict[str, Any], extendable: str = "grpo
             stored = stored_config(run.local)
             if any((epath.Path(folder) / name).exists() for name in ("checkpoints", "results.json", "members")):
                 _check_same(folder, stored, config, extendable)
+                if run.leads and _lookup(stored, extendable) != _lookup(config, extendable):
+                    (epath.Path(folder) / "results.json").unlink(missing_ok=True)  # They are the shorter run's.
         versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
         devices = [device.device_kind for device in jax.devices()]
         record = {"format_version": FORMAT_VERSION, "config": config, "libraries": versions, "devices": devices}
         run.write("config.json", write_json, record)
         stack.callback(run.close)
         yield run
+
+
+def _lookup(config: dict[str, Any], key: str) -> Any:
+    return flatten_dict(config, sep=".").get(key)
 
 
 def _check_same(folder: str, stored: dict[str, Any], config: dict[str, Any], extendable: str) -> None:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from softrl_jax.errors import StopTraining
+from softrl_jax.errors import UserError
 from softrl_jax.mesh import to_host
 from softrl_jax.models.attention import PAD
 from softrl_jax.models.decoder import Decoder, Variables
@@ -75,7 +75,7 @@ class TextStep:
         real = np.flatnonzero(prompts.stems[:, 0, 0] != PAD)
         judged = self.judge(Round(step, indices, completions.ids[real], texts, variables))
         if np.isnan(judged.rewards).all():
-            raise StopTraining(f"every reward of step {step + 1} is missing, so there is nothing to learn from")
+            raise UserError(f"every reward of step {step + 1} is missing, so there is nothing to learn from")
         del variables
         clock.append(time.perf_counter())
 

@@ -45,7 +45,8 @@ class LocalVerifier:
         by_length = sorted(range(len(cases)), key=lambda index: len(families[index][0]))
         batches, outputs = [by_length[start : start + count] for start in range(0, len(cases), count)], []
         for number, batch in enumerate(batches):
-            prompts = forked([families[index] for index in batch], count, rows)
+            # One forward pass compiles quickly, so it can afford more shapes and less padding.
+            prompts = forked([families[index] for index in batch], count, rows, 4 if self.direct else 2)
             if self.direct:
                 outputs.append(_yes_logits(self.lm.model, self.variables, self.lm.place(prompts), self.yes_no))
             else:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from softrl_jax.errors import StopTraining, UserError
+from softrl_jax.errors import UserError
 
 KEY_VARIABLE = "SOFTRL_API_KEY"  # Not OPENAI_API_KEY, which would be sent to whatever server a config names.
 Reply = tuple[str | None, bool]  # The content, and whether the model finished it.
@@ -77,7 +77,7 @@ class Server:
         if failed:
             message = f"{failed} of {len(answers)} requests to {self._client.base_url} failed: {self._last_error}"
             if failed > self._max_failed_share * len(answers):
-                raise StopTraining(f"{message}. Run the same command again when the server is back")
+                raise UserError(f"{message}. Run the same command again when the server is back")
             logging.getLogger(__name__).warning("%s; they count as missing", message)
         self._failures_in_a_row = 0
         return answers

@@ -11,11 +11,13 @@ from softrl_jax.objectives.checklist import INVALID, NO, YES
 from softrl_jax.verification.interface import Case
 
 # The criterion comes last, so that all of a response's items share what precedes it.
-_CONTEXT = "<prompt>\n{prompt}\n</prompt>\n<response>\n{response}\n</response>\n<criterion>{criterion}</criterion>\n"
+_QUESTION = (
+    "<prompt>\n{prompt}\n</prompt>\n<response>\n{response}\n</response>\n"
+    "Does the response meet the criterion below? %s\n<criterion>{criterion}</criterion>"
+)
 TEMPLATES = {
-    "direct": _CONTEXT + "Does the response meet the criterion? Answer Yes or No.",
-    "reasoned": _CONTEXT + 'Does the response meet the criterion? Think briefly, then end with "Final answer: Yes" or '
-    '"Final answer: No".',
+    "direct": _QUESTION % "Answer Yes or No.",
+    "reasoned": _QUESTION % 'Think briefly, then end with "Final answer: Yes" or "Final answer: No".',
 }
 # A server tokenises the text itself, so the spellings of common special tokens are escaped for every verifier.
 _CONTROL_TAGS = ("s", "bos", "eos", "pad", "unk", "think", "start_of_turn", "end_of_turn", "[BE]OS_TOKEN")
