@@ -12,10 +12,10 @@ _SMALL = {
     "model.layers": 3,
     "model.width": 64,
     "model.max_length": 64,
-    "sft.steps": 1600,
+    "sft.steps": 2100,
     "sft.batch_size": 128,
     "sft.learning_rate": 6e-3,
-    "grpo.steps": 700,
+    "grpo.steps": 1000,
     "grpo.learning_rate": 3e-4,
     "evaluate_every": 100,
 }

@@ -1,5 +1,6 @@
 """Orbax checkpoints: one folder a step, holding the state's arrays and the host's memory as JSON."""
 
+import json
 import logging
 from typing import Any
 
@@ -56,7 +57,8 @@ class Checkpoints:
         return sorted((int(path.name) for path in whole), reverse=True)
 
     def save(self, step: int, state: State, memory: dict[str, Any]) -> None:
-        host = {"checksums": _checksums(state), "memory": memory}
+        # One string, or Orbax would store each of its values as an array.
+        host = {"json": json.dumps({"checksums": _checksums(state), "memory": memory})}
         try:
             ocp.save_checkpointables(self.folder / str(step), {**_parts(state), "host": host}, overwrite=True)
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
@@ -76,7 +78,8 @@ class Checkpoints:
             try:
                 loaded = ocp.load_checkpointables(self.folder / str(step), {**_parts(abstract), "host": None})
                 state = like._replace(**{name: loaded[name]["tree"] for name in _parts(like)})
-                if not _checksums(state).items() <= loaded["host"]["checksums"].items():
+                host = json.loads(loaded["host"]["json"])
+                if not _checksums(state).items() <= host["checksums"].items():
                     raise ValueError("its checksum is wrong")
             except Exception as error:  # Damage surfaces as whatever the parser that meets it raises.
                 damaged[step] = error
@@ -86,7 +89,7 @@ class Checkpoints:
                 if jax.process_index() == 0 and like.optimizer is not None:  # Only a resuming run tidies up.
                     (self.folder / f"{bad}.damaged").rmtree(missing_ok=True)
                     (self.folder / str(bad)).rename(self.folder / f"{bad}.damaged")
-            return step, state, loaded["host"]["memory"]
+            return step, state, host["memory"]
         cause_text = "".join(f"; step {step}: {error!s:.300}" for step, error in damaged.items())
         raise UserError(f"{self.folder} has no checkpoint that can be read{cause_text}")
 
