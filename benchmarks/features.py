@@ -104,7 +104,7 @@ def sweeps(folder: Path) -> Iterator[Figure]:
         "puzzles.train": "5000",
         "puzzles.test": "256",
     }
-    for prompts in (8, 96):
+    for prompts in (8, 64):
         home, changes = folder / str(prompts), brief | {"grpo.prompts": str(prompts)}
         config = cli.load_config("sweep_mix:small", changes)[0]
         sweep.run(config, str(home))

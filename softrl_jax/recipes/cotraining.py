@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -55,7 +55,7 @@ class CoTraining:
         if verifier.direct:
             parts = [part and self._direct(verifier, part) for part in (labelled, penalised)]
             return DirectTerms(*weights, verifier.lm.model, verifier.yes_no, *parts), metrics
-        learner = self.learner.replace(sampling=verifier.sampling, max_new_tokens=verifier.max_new_tokens)  # type: ignore[attr-defined]
+        learner = replace(self.learner, sampling=verifier.sampling, max_new_tokens=verifier.max_new_tokens)
         rollouts = traces = None
         if labelled:
             sequences, log_probs, verdicts, labels, shares = self._traces(verifier, labelled, rng)

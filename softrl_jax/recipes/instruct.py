@@ -29,9 +29,8 @@ from softrl_jax.verification.gold import Gold
 
 
 def open_model(config: ConfigDict) -> Pretrained:
-    return (
-        testbed.untrained(config.testbed) if config.model.name == testbed.NAME else Pretrained.open(config.model.name)
-    )
+    name = config.model.name
+    return testbed.untrained(config.testbed) if name == testbed.NAME else Pretrained.open(name)
 
 
 def base_weights(bench: Workbench, run: Run) -> Variables:
@@ -77,17 +76,17 @@ class Experiment:
         elif config.verifier.kind != "oracle":
             verifier, trainable = self._local_verifier(run, frozen, trainable, gold)
         memory: dict[str, Any] = {}
-        if config.verifier.kind != "self":
-            rewards = SoftRewards(bench, lambda _: verifier, self.training, self.held_out, held_out_gold, None, memory)
-            return frozen, trainable, rewards
-        rows = max(self.longest_checklist, gold.labels.shape[1] if gold else 0)
-        cotraining = CoTraining(config, bench.learner, gold, rows, memory)
-        own = functools.partial(verifiers.local, config.verifier, bench.lm)
-        return (
-            frozen,
-            trainable,
-            SoftRewards(bench, own, self.training, self.held_out, held_out_gold, cotraining, memory),
-        )
+        cotraining = None
+        if config.verifier.kind == "self":
+            verifier = None  # The frozen copy would only take up memory.
+            rows = max(self.longest_checklist, gold.labels.shape[1] if gold else 0)
+            cotraining = CoTraining(config, bench.learner, gold, rows, memory)
+
+        def verifier_for(variables: Variables) -> Any:
+            return verifiers.local(config.verifier, bench.lm, variables) if cotraining else verifier
+
+        rewards = SoftRewards(bench, verifier_for, self.training, self.held_out, held_out_gold, cotraining, memory)
+        return frozen, trainable, rewards
 
     def audit(self, run: Run, rewards: SoftRewards, variables: Variables) -> dict[str, Any] | None:
         if not self.item_gold:
@@ -114,9 +113,8 @@ class Experiment:
             student = verifiers.local(config.verifier, lm, {})
             phase, state = verifiers.warmup_phase(config, student, own_frozen, own, gold, bench.lm)
             own = reuse.train_once(phase, state, run, self._shelf("warmup"), config.profile).trainable
-        return verifiers.local(
-            config.verifier, lm, own_frozen | snapshot(own, config.dtype)
-        ), own if shared else trainable
+        verifier = verifiers.local(config.verifier, lm, own_frozen | snapshot(own, config.dtype))
+        return verifier, own if shared else trainable
 
     def _shelf(self, stage: str) -> Path:
         """Keyed on what gold data depends on, and for the warm-up on what that does too."""
@@ -151,10 +149,9 @@ def run(config: ConfigDict, workdir: str) -> dict[str, Any]:
         if config.verifier.kind == "remote":
             fields["preview"] = rewards.preview
         prompts = [assignment.ids for assignment in experiment.training]
+        phase, state = bench.grpo_phase(frozen, trainable, prompts, rewards.judge, **fields)
         try:
-            state = train(
-                *bench.grpo_phase(frozen, trainable, prompts, rewards.judge, **fields), folder, config.profile
-            )
+            state = train(phase, state, folder, config.profile)
         except Diverged:
             folder.write("report.html", write_report, workdir)  # Its curves show what happened.
             raise

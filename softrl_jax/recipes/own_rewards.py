@@ -12,8 +12,6 @@ from softrl_jax.data.writing import plain, write_json, write_json_lines
 from softrl_jax.models.decoder import Variables
 from softrl_jax.models.huggingface import Pretrained
 from softrl_jax.objectives.mixing import bootstrapped_scales, mix
-from softrl_jax.policy.padding import bucket, pad_left
-from softrl_jax.policy.sampler import Prompts
 from softrl_jax.recipes import generation, settings
 from softrl_jax.recipes.reward_functions import RewardFunction, RewardFunctions
 from softrl_jax.recipes.workbench import Workbench
@@ -39,19 +37,13 @@ def run(
     def measure_scales(variables: Variables, step: int) -> dict[str, Any]:
         """On a fixed draw of the prompts, at the training temperature, in batches of a training step's size."""
         batches = -(-reward.scale_prompts // grpo.prompts)
-        chosen = np.resize(
-            np.random.default_rng(step_seed(config.seed, "scales")).permutation(len(prompts)), (batches, grpo.prompts)
-        )
+        shuffled = np.random.default_rng(step_seed(config.seed, "scales")).permutation(len(prompts))
+        stepper: Any = phase.advance
         components = []
-        for number, indices in enumerate(chosen):
-            rows = [prompts[index] for index in indices]
-            ids = pad_left(rows, bench.lm.rows_for(len(rows)), bucket(max(map(len, rows))))
+        for number, indices in enumerate(np.resize(shuffled, (batches, grpo.prompts))):
             key = step_key(config.seed, "scales", step * batches + number)
-            forks = Prompts.repeated(ids, grpo.group_size)
-            drawn = bench.lm.complete(variables, forks, grpo.max_new_tokens, bench.learner.sampling, key).ids[
-                : len(rows)
-            ]
-            components.append(score(indices, drawn, bench.lm.chat.decode(drawn), step)[0])
+            samples = stepper.sample(variables, indices, step, key)[2]
+            components.append(score(indices, samples.ids, samples.texts, step)[0])
         return plain(dict(zip(("values", "floored"), bootstrapped_scales(np.concatenate(components)), strict=True)))
 
     def judge(samples: Round) -> Judged:
@@ -84,7 +76,8 @@ def run(
         base = functools.partial(bench.pretrained.load, bench.mesh)
         frozen, trainable = bench.split(base())
         fields: dict[str, Any] = {"memory": memory, "evaluate": evaluate if bench.benchmarks else None}
-        state = train(*bench.grpo_phase(frozen, trainable, prompts, judge, **fields), folder, config.profile)
+        phase, state = bench.grpo_phase(frozen, trainable, prompts, judge, **fields)
+        state = train(phase, state, folder, config.profile)
         bench.export(base, state.trainable, folder.local / "model")
         results: dict[str, Any] = {key: memory[key] for key in ("before", "after", "scales") if key in memory}
         rewards = [row["reward"] for row in folder.metrics() if "reward" in row]

@@ -26,10 +26,8 @@ def abstract_mesh(devices: int, fsdp: int, tensor: int) -> Mesh:
 
 
 def _architecture(config: ConfigDict, name: str) -> ModelConfig:
-    return (
-        testbed.untrained(config.testbed).architecture
-        if name == testbed.NAME
-        else architectures.translate(read_config(name))
+    return architectures.translate(
+        testbed.untrained(config.testbed).config if name == testbed.NAME else read_config(name)
     )
 
 
@@ -57,39 +55,31 @@ def memory(config: ConfigDict, devices: int, prompt_tokens: int) -> dict[str, in
     base = trainable = shapes(model)
     if rank:
         trainable = jax.eval_shape(lambda params: lora.new_adapter(params, rank, jax.random.key(0)), base["params"])
-    trunks, group, tensor = (
-        math.ceil(grpo.prompts / grpo.micro_batches / batch_shards(mesh)),
-        grpo.group_size,
-        mesh.shape["tensor"],
-    )
-    tokens = trunks * (prompt_tokens + group * new_tokens)
-    activations = _activations(model, config, trunks, prompt_tokens, group, new_tokens, tensor)
-    verifier = 0
-    if config.recipe == "instruct" and config.verifier.kind == "local":
+
+    def own_share(batch: int) -> int:
+        return math.ceil(batch / grpo.micro_batches / batch_shards(mesh))
+
+    trunks, tensor, verifier = own_share(grpo.prompts), mesh.shape["tensor"], 0
+    activations = _activations(model, config, trunks, prompt_tokens, grpo.group_size, new_tokens, tensor)
+    kind = config.verifier.kind if config.recipe == "instruct" else None
+    if kind == "local":
         verifier = narrow(shapes(_architecture(config, config.verifier.model or config.model.name)))
-    if config.recipe == "instruct" and config.verifier.kind == "self":
-        direct, terms = (
-            config.verifier.mode == "direct",
-            bool(config.sverl.verifier_weight) + bool(config.sverl.partition_weight),
-        )
+    if kind == "self":
+        judge, contexts = config.verifier, own_share(config.sverl.batch_size)
         # A direct verifier is taken to have 8 items of 32 tokens.
-        rows, length = (8, 32) if direct else (config.verifier.votes, config.verifier.max_new_tokens)
-        contexts = math.ceil(config.sverl.batch_size / grpo.micro_batches / batch_shards(mesh))
+        rows, length = (8, 32) if judge.mode == "direct" else (judge.votes, judge.max_new_tokens)
+        terms = bool(config.sverl.verifier_weight) + bool(config.sverl.partition_weight)
         activations += terms * _activations(model, config, contexts, prompt_tokens + new_tokens, rows, length, tensor)
+    copies = (narrow(base) if rank else 0) + narrow(trainable) * (
+        1 + bool(grpo.beta)
+    )  # For sampling, and the reference.
+    cached_heads = len(model.layers) * model.kv_heads // math.gcd(tensor, model.kv_heads)
     return {
-        "parameters": _bytes_each(mesh, trainable)
-        + (narrow(base) if rank else 0)
-        + narrow(trainable) * (1 + bool(grpo.beta)),
+        "parameters": _bytes_each(mesh, trainable) + copies,
         "verifier": verifier,
         "optimiser": _bytes_each(mesh, jax.eval_shape(wiring.optimizer(grpo).init, trainable).optimizer),
         "gradients": _bytes_each(mesh, trainable) * (1 + (grpo.micro_batches > 1)),
-        "cache": 2
-        * len(model.layers)
-        * tokens
-        * model.kv_heads
-        * model.head_dim
-        * width
-        // math.gcd(tensor, model.kv_heads),
+        "cache": 2 * cached_heads * model.head_dim * width * trunks * (prompt_tokens + grpo.group_size * new_tokens),
         "activations": activations,
     }
 

@@ -78,13 +78,13 @@ def _table(members: Sequence[Member], results: Sequence[Any], recipe: str, paper
 
     arms = [arm(label, after, label) for label in dict.fromkeys(member.label for member in members)]
     start = arm(arms[0].label, before, "start")
-    # Arms that begin from different models have no one start to be compared with.
-    shared = all(
-        found[before][metrics[0]] == start.by_seed.get(m.config.seed, found[before])[metrics[0]]
-        for m, found in finished
-    )
-    if shared and any(
-        found[before] != start.by_seed.get(member.config.seed, found[before]) for member, found in finished
-    ):
-        start = start._replace(by_seed={seed: {metrics[0]: x[metrics[0]]} for seed, x in start.by_seed.items()})
-    return tables.summarise(arms, metrics, arms[0], start if shared else None)
+    # A figure before GRPO is shown only if every arm began with it.
+    shared = [
+        metric
+        for metric in metrics
+        if all(
+            found[before][metric] == start.by_seed.get(m.config.seed, found[before])[metric] for m, found in finished
+        )
+    ]
+    start = start._replace(by_seed={seed: {key: x[key] for key in shared} for seed, x in start.by_seed.items()})
+    return tables.summarise(arms, metrics, arms[0], start if metrics[0] in shared else None)

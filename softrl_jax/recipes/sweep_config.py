@@ -62,7 +62,7 @@ def members(config: ConfigDict) -> list[Member]:
 def of_puzzles(size: str, arms: Mapping[str, Mapping[str, Any]], **more: Any) -> ConfigDict:
     """A sweep of Zebra runs. At :small each is shorter than a run alone, so that a laptop gets through them all."""
     base = settings.sized(
-        puzzle_config.defaults(size), size, {"": {}, "small": {"grpo.steps": 240, "grpo.prompts": 96}}
+        puzzle_config.defaults(size), size, {"": {}, "small": {"grpo.steps": 240, "grpo.prompts": 64}}
     )
     config = defaults(base, arms, seeds=range(3 if size else 5), **more)
     return settings.change(config, {"together": 7}) if size else config

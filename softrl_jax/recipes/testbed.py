@@ -14,7 +14,7 @@ from softrl_jax.training import reuse
 from softrl_jax.training.keys import step_key, step_seed
 from softrl_jax.training.loop import Phase
 from softrl_jax.training.run_folder import Run
-from softrl_jax.training.text_steps import Teacher, imitation_batch
+from softrl_jax.training.supervised import Teacher, imitation_batch
 
 NAME = "testbed"
 _SPECIAL = ("<end>", "<unknown>", "<user>", "<assistant>")

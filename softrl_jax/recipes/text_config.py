@@ -54,7 +54,7 @@ def _instruct() -> dict[str, Any]:
         "warmup": {"steps": 0, "batch_size": 32, "shared": False, **settings.optimizer(1e-5, warmup_steps=10)},
         "sverl": {
             "verifier_weight": 4.0,
-            "partition_weight": 0.1,
+            "partition_weight": 0.04,
             "penalty": "probability",
             "batch_size": 32,
             "gold_share": 0.5,

@@ -25,7 +25,7 @@ from softrl_jax.training.batches import shuffled_batches
 from softrl_jax.training.keys import step_key, step_seed
 from softrl_jax.training.loop import Phase
 from softrl_jax.training.optimizer import State
-from softrl_jax.training.text_steps import Teacher, imitation_batch
+from softrl_jax.training.supervised import Teacher, imitation_batch
 from softrl_jax.training.verifier_terms import Contexts, DirectTerms
 from softrl_jax.verification import audit, oracle, templates
 from softrl_jax.verification.gold import Gold, balanced_weights, read_gold

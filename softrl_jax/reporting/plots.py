@@ -127,7 +127,7 @@ def comparison(
         plot.errorbar(means, range(len(labels)), xerr=np.nan_to_num(margins), fmt="o", capsize=3, markersize=4)
         shown = [_text(label) * (index % 4 == 0) for label in labels]
         plot.set(yticks=range(len(labels)), yticklabels=shown, ylim=(len(labels) - 0.5, -0.5))
-        plot.set_title(_text(title), fontsize=9, loc="left")
+        plot.set_title(_text(title).replace("_", " "), fontsize=9, loc="left")
         plot.grid(axis="y", color="#eeeeee")
     return figure
 

@@ -58,7 +58,7 @@ class Checkpoints:
 
     def save(self, step: int, state: State, memory: dict[str, Any]) -> None:
         # One string, or Orbax would store each of its values as an array.
-        host = {"json": json.dumps({"checksums": _checksums(state), "memory": memory})}
+        host = {"step": step, "json": json.dumps({"checksums": _checksums(state), "memory": memory})}
         try:
             ocp.save_checkpointables(self.folder / str(step), {**_parts(state), "host": host}, overwrite=True)
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.

@@ -22,9 +22,9 @@ def keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(option, value)
 
 
-def release_after_compiling(event: str, seconds: float, **details: Any) -> None:
+def release_after_compiling(event: str, duration_secs: float, **details: Any) -> None:
     """A listener for JAX's events. A new program's scratch seldom fits the hole that an old one's left."""
-    if _APPLIES and event.endswith("backend_compile_duration") and seconds > 0.05:
+    if _APPLIES and event.endswith("backend_compile_duration") and duration_secs > 0.05:
         ctypes.CDLL(None).malloc_trim(0)
 
 

@@ -60,18 +60,15 @@ class Learner:
         """One GRPO step on scored rollouts, with `side_loss` added to the same gradient."""
 
         def loss(trainable: Variables, batch: tuple[Prepared, Any]) -> tuple[jax.Array, Metrics]:
-            value, metrics = self.loss(fixed.frozen | trainable, batch[0])
-            return (
-                (value, metrics)
-                if side_loss is None
-                else side_loss.join(value, metrics, fixed.frozen | trainable, batch[1])
-            )
+            current = fixed.frozen | trainable
+            value, metrics = self.loss(current, batch[0])
+            return side_loss.join(value, metrics, current, batch[1]) if side_loss else (value, metrics)
 
         def once(state: State, _: None = None) -> tuple[State, Metrics]:
             return self.optimizer.update(state, loss, batch, step)
 
         variables = fixed.frozen | state.trainable
-        batch = self.prepare(variables, rollouts), None if side_loss is None else side_loss.prepare(variables)
+        batch = self.prepare(variables, rollouts), side_loss.prepare(variables) if side_loss else None
         if self.updates_per_batch == 1:
             state, metrics = once(state)
         else:
