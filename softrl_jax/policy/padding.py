@@ -9,6 +9,8 @@ from softrl_jax.policy.sampler import Prompts
 from softrl_jax.policy.scoring import Sequences
 
 Ids = Sequence[int]
+Widths = tuple[int, int]  # Of trunks, and of what follows them.
+NARROWEST = 16, 4
 _WORTH_PACKING = 256  # Branch tokens a trunk. Below it, another compilation would cost more than it saves.
 
 
@@ -35,7 +37,9 @@ def pad_right(rows: Sequence[Ids], count: int, width: int) -> np.ndarray:
     return pad_left([row[::-1] for row in rows], count, width)[:, ::-1]
 
 
-def forked(families: Sequence[Sequence[Ids]], count: int, rows: int, per_doubling: int = 2) -> Prompts:
+def forked(
+    families: Sequence[Sequence[Ids]], count: int, rows: int, least: Widths = NARROWEST, per_doubling: int = 2
+) -> Prompts:
     """Each family of sequences as the prefix that they share, and what is left of each: at least its last token."""
     trunks, stems = [], []
     for family in families:
@@ -44,9 +48,8 @@ def forked(families: Sequence[Sequence[Ids]], count: int, rows: int, per_doublin
         shared = next((index for index in range(room) if first[index] != last[index]), room)
         trunks.append(first[:shared])
         stems += [ids[shared:] for ids in family] + [[]] * (rows - len(family))
-    trunk_width, stem_width = (
-        bucket(max(map(len, part)), least, None, per_doubling) for part, least in ((trunks, 16), (stems, 4))
-    )
+    trunk_width = bucket(max(map(len, trunks)), least[0], None, per_doubling)
+    stem_width = bucket(max(map(len, stems)), least[1], None, per_doubling)
     return Prompts(
         pad_left(trunks, count, trunk_width), pad_left(stems, count * rows, stem_width).reshape(count, rows, -1)
     )

@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 
 from softrl_jax.objectives.checklist import YES, Tally, at_least
 from softrl_jax.objectives.self_verification import mean_weights, partition
-from softrl_jax.policy.padding import bucket, packed, pad_left
+from softrl_jax.policy.padding import NARROWEST, Widths, bucket, packed, pad_left
 from softrl_jax.policy.sampler import Prompts
 from softrl_jax.recipes.verifiers import contexts
 from softrl_jax.training.keys import step_seed
@@ -33,6 +33,7 @@ class CoTraining:
     gold: Gold | None
     rows: int  # The longest checklist.
     memory: dict[str, Any]  # Holds the replay buffer.
+    widths: Widths = NARROWEST
 
     def terms(self, verifier: LocalVerifier, cases: Sequence[Case], items: Tally, step: int) -> tuple[Any, Metrics]:
         section, real = self.config.sverl, item_mask(cases)
@@ -95,7 +96,7 @@ class CoTraining:
         return verifier.lm.rows_for(self.config.sverl.batch_size, self.config.grpo.micro_batches)
 
     def _direct(self, verifier: LocalVerifier, part: Weighted) -> Any:
-        return contexts(verifier, part[0].cases, self.rows, self._count(verifier), part[1], part[0].labels)
+        return contexts(verifier, part[0].cases, self.rows, self._count(verifier), self.widths, part[1], part[0].labels)
 
     def _traces(self, verifier: LocalVerifier, part: Weighted, rng: np.random.Generator) -> tuple[Any, ...]:
         """J fresh traces on a batch of contexts drawn by weight. The votes would be biased: they chose the contexts."""
@@ -104,7 +105,7 @@ class CoTraining:
         ids, total = [ids for family in verifier.contexts(gold.cases) for ids in family], weights.sum()
         chosen = rng.choice(len(ids), size, p=weights[known] / total if total else None)
         rows = [ids[index] for index in chosen]
-        prompts = Prompts.repeated(pad_left(rows, count, bucket(max(map(len, rows)))), verifier.votes)
+        prompts = Prompts.repeated(pad_left(rows, count, bucket(max(map(len, rows)), sum(self.widths))), verifier.votes)
         traces = verifier.trace(prompts, jax.random.key(int(rng.integers(2**31))))
         sequences = packed(prompts, traces.ids)
         labels, shares = (

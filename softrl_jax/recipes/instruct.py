@@ -78,9 +78,9 @@ class Experiment:
         memory: dict[str, Any] = {}
         cotraining = None
         if config.verifier.kind == "self":
-            verifier = None  # The frozen copy would only take up memory.
+            widths, verifier = verifiers.usual_widths(verifier, gold), None  # A frozen copy would only take up memory.
             rows = max(self.longest_checklist, gold.labels.shape[1] if gold else 0)
-            cotraining = CoTraining(config, bench.learner, gold, rows, memory)
+            cotraining = CoTraining(config, bench.learner, gold, rows, memory, widths)
 
         def verifier_for(variables: Variables) -> Any:
             return verifiers.local(config.verifier, bench.lm, variables) if cotraining else verifier

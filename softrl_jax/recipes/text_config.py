@@ -146,7 +146,7 @@ def self_verifying(size: str = "", **changes: Any) -> ConfigDict:
             "grpo.steps": 10,
             "grpo.prompts": 2,
             "data.held_out": 64,
-            "warmup.steps": 80,
+            "warmup.steps": 60,
             "gold.prompts": 160,
             "gold.held_out_prompts": 32,
         },

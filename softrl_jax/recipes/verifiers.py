@@ -16,7 +16,7 @@ from softrl_jax.errors import UserError
 from softrl_jax.models.decoder import Variables
 from softrl_jax.objectives.checklist import Reduction
 from softrl_jax.policy.language_model import LanguageModel
-from softrl_jax.policy.padding import forked
+from softrl_jax.policy.padding import NARROWEST, Widths, forked
 from softrl_jax.recipes import settings, wiring
 from softrl_jax.recipes.instruct_data import Assignment
 from softrl_jax.recipes.workbench import Workbench
@@ -35,6 +35,7 @@ from softrl_jax.verification.remote import RemoteVerifier
 from softrl_jax.verification.server import Server, check_address
 
 log = logging.getLogger(__name__)
+_WIDTH_SAMPLE = 128
 
 
 def check(config: ConfigDict) -> None:
@@ -130,12 +131,23 @@ def _sampled_gold(bench: Workbench, variables: Variables, assignments: Sequence[
     return gold
 
 
-def contexts(verifier: LocalVerifier, cases: Sequence[Case], rows: int, count: int, *values: np.ndarray) -> Contexts:
+def usual_widths(verifier: LocalVerifier, gold: Gold | None) -> Widths:
+    """Widths that hold nearly every batch. An update compiles anew for each combination of its terms' shapes."""
+    if not gold:
+        return NARROWEST
+    sample = gold.cases[:_WIDTH_SAMPLE]
+    trunk, stems = forked(verifier.contexts(sample), len(sample), gold.labels.shape[1])
+    return trunk.shape[-1], stems.shape[-1]
+
+
+def contexts(
+    verifier: LocalVerifier, cases: Sequence[Case], rows: int, count: int, least: Widths, *values: np.ndarray
+) -> Contexts:
     """Cases on the devices, as [count, rows], with their weights and labels [N, K]."""
     padded = [
         np.pad(np.nan_to_num(x), [(0, count - len(x)), (0, rows - x.shape[1])]).astype(np.float32) for x in values
     ]
-    return verifier.lm.place(Contexts(forked(verifier.contexts(cases), count, rows), *padded))
+    return verifier.lm.place(Contexts(forked(verifier.contexts(cases), count, rows, least), *padded))
 
 
 def warmup_phase(
@@ -149,6 +161,11 @@ def warmup_phase(
     """Supervised training on gold labels. Weights that the policy shares also imitate the gold responses."""
     section, lm = config.warmup, verifier.lm
     indices = shuffled_batches(len(gold.cases), section.batch_size, step_seed(config.seed, "warmup"))
+    widths, sample = usual_widths(verifier, gold), gold.cases[:_WIDTH_SAMPLE]
+    longest_prompt = max(map(len, policy.chat.encode_plain([case.prompt for case in sample])))
+    longest_reply = max(map(len, policy.chat.encode_reply([case.response for case in sample])))
+    shared = config.warmup.shared or config.verifier.kind == "self"
+    imitated_widths = longest_prompt if verifier.direct else sum(widths), longest_reply if shared else 2
 
     def lesson_at(step: int) -> tuple[Any, Any]:
         batch = gold.take(indices(step))
@@ -156,17 +173,19 @@ def warmup_phase(
         prompts, replies, shares, terms = [], [], [], None
         if verifier.direct:
             count = lm.rows_for(section.batch_size, section.micro_batches)
-            labelled = contexts(verifier, batch.cases, gold.labels.shape[1], count, weights, batch.labels)
+            labelled = contexts(verifier, batch.cases, gold.labels.shape[1], count, widths, weights, batch.labels)
             terms = DirectTerms(1.0, 0.0, "probability", lm.model, verifier.yes_no, labelled, None)
         else:  # Gold has no reasoning to imitate, so the lesson is the bare verdict.
             prompts = [ids for family in verifier.contexts(batch.cases) for ids in family]
             replies = lm.chat.encode_reply(["Yes" if label else "No" for label in batch.labels[known]])
             shares = list(weights[known])
-        if config.warmup.shared or config.verifier.kind == "self":
+        if shared:
             own = policy.chat.encode_reply([case.response for case in batch.cases])
             prompts += policy.chat.encode_plain([case.prompt for case in batch.cases])
             replies, shares = replies + own, shares + [1 / sum(map(len, own))] * len(own)
-        return imitation_batch(lm, prompts, replies, section.micro_batches, shares) if prompts else None, terms
+        if not prompts:
+            return None, terms
+        return imitation_batch(lm, prompts, replies, section.micro_batches, shares, imitated_widths), terms
 
     teacher = Teacher(lm.model, wiring.optimizer(section, decay_steps=section.steps))
     state = wiring.first_state(lm.mesh, teacher.optimizer, trainable)

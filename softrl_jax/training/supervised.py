@@ -11,7 +11,7 @@ from flax import struct
 from softrl_jax.mesh import to_host
 from softrl_jax.models.decoder import Decoder, Variables
 from softrl_jax.policy.language_model import LanguageModel
-from softrl_jax.policy.padding import Ids, bucket, packed, pad_left, pad_right
+from softrl_jax.policy.padding import NARROWEST, Ids, Widths, bucket, packed, pad_left, pad_right
 from softrl_jax.policy.sampler import Prompts
 from softrl_jax.policy.scoring import Sequences
 from softrl_jax.training.learner import SideLoss, imitation_loss
@@ -52,11 +52,16 @@ class Teacher:
 
 
 def imitation_batch(
-    lm: LanguageModel, prompts: Sequence[Ids], replies: Sequence[Ids], micro_batches: int, weights: Any = None
+    lm: LanguageModel,
+    prompts: Sequence[Ids],
+    replies: Sequence[Ids],
+    micro_batches: int,
+    weights: Any = None,
+    least: Widths = NARROWEST,
 ) -> tuple[Sequences, Any]:
     """A batch for `imitation_loss`: the mean over tokens, or with `weights` [N] the weighted sum over replies."""
     count = lm.rows_for(bucket(len(prompts), 1), micro_batches)
-    ids = pad_right(replies, count, bucket(max(map(len, replies)), 4))[:, None]
-    sequences = packed(Prompts.repeated(pad_left(prompts, count, bucket(max(map(len, prompts)))), 1), ids)
+    ids = pad_right(replies, count, bucket(max(map(len, replies)), least[1]))[:, None]
+    sequences = packed(Prompts.repeated(pad_left(prompts, count, bucket(max(map(len, prompts)), least[0])), 1), ids)
     shares = 1 / sequences.mask.sum() if weights is None else np.pad(weights, (0, count - len(prompts)))[:, None, None]
     return lm.place((sequences, (sequences.mask * shares).astype(np.float32)))

@@ -46,7 +46,7 @@ class LocalVerifier:
         batches, outputs = [by_length[start : start + count] for start in range(0, len(cases), count)], []
         for number, batch in enumerate(batches):
             # One forward pass compiles quickly, so it can afford more shapes and less padding.
-            prompts = forked([families[index] for index in batch], count, rows, 4 if self.direct else 2)
+            prompts = forked([families[index] for index in batch], count, rows, per_doubling=4 if self.direct else 2)
             if self.direct:
                 outputs.append(_yes_logits(self.lm.model, self.variables, self.lm.place(prompts), self.yes_no))
             else:
