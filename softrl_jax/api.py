@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from softrl_jax.errors import UserError
+from softrl_jax.recipes import process
 from softrl_jax.training import heap
 
 Data = str | Path | Iterable[Any]
@@ -16,6 +17,13 @@ Data = str | Path | Iterable[Any]
 class Result(NamedTuple):
     model: str  # A folder that transformers loads, and that `train` and `generate` take as a model.
     results: dict[str, Any]  # As in results.json.
+
+
+def _prepare_process() -> None:
+    """Before the slow imports, which start threads and add log handlers of their own."""
+    heap.keep_freed_memory()
+    if not logging.getLogger("softrl_jax").hasHandlers():
+        process.show_log()
 
 
 def train(
@@ -41,9 +49,9 @@ def train(
         reward_was_fixed: Resume although the reward functions' code has changed.
         **options: The same keys without their section, such as steps=200, learning_rate=1e-5 or lora_rank=16.
     """
-    heap.keep_freed_memory()
+    _prepare_process()
     from softrl_jax.data.prompts import read_prompts
-    from softrl_jax.recipes import own_rewards, process, reward_functions, settings, text_config
+    from softrl_jax.recipes import own_rewards, reward_functions, settings, text_config
     from softrl_jax.training.reuse import digest
     from softrl_jax.training.run_folder import stored_config
 
@@ -53,8 +61,6 @@ def train(
         raise UserError("rewards must be a function, or a list of functions")
     if len(weights) != len(functions) or not all(map(math.isfinite, weights)):
         raise UserError(f"weights must be {len(functions)} numbers, one for each reward, not {weights}")
-    if not logging.getLogger("softrl_jax").hasHandlers():
-        process.show_log()
 
     resolved = text_config.api_defaults()
     keys = settings.flatten(resolved)
@@ -87,7 +93,7 @@ def generate(
     chat: bool = True,
 ) -> list[str]:
     """One response to each prompt. `model` and `data` are as for `train`; temperature 0 is greedy."""
-    heap.keep_freed_memory()
+    _prepare_process()
     from softrl_jax.data.prompts import read_prompts
     from softrl_jax.recipes import generation
 
