@@ -17,7 +17,7 @@ def main() -> None:
     from softrl_jax.recipes import generation
 
     examples = read_prompts(flags.data)
-    writing = generation.Writing(**{key: vars(flags)[key] for key in generation.Writing._fields})
+    writing = generation.Writing.from_flags(vars(flags))
     responses = generation.respond(*generation.load(flags.model, flags.dtype, not flags.no_chat), examples, writing)
     pairs = zip(examples, responses, strict=True)
     write_json_lines(

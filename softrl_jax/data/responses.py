@@ -10,7 +10,7 @@ from softrl_jax.data.tables import Row, read_rows
 from softrl_jax.errors import UserError
 
 RESPONSE_COLUMNS = ("response", "completion", "responses")
-_ID_COLUMNS = ("key", "id", "unique_id")
+ID_COLUMNS = ("key", "id", "unique_id")
 
 
 def read_responses(path: str, examples: Sequence[Example], suffix: str = "") -> list[list[str]]:
@@ -20,7 +20,7 @@ def read_responses(path: str, examples: Sequence[Example], suffix: str = "") -> 
     """
     rows = read_rows(path, RESPONSE_COLUMNS)
     everyone = [*rows, *(example.row for example in examples)]
-    if column := next((name for name in _ID_COLUMNS if all(row.find(name) for row in everyone)), None):
+    if column := next((name for name in ID_COLUMNS if all(row.find(name) for row in everyone)), None):
         theirs, ours = [row.text(column) for row in rows], [example.row.text(column) for example in examples]
     elif all(row.find(*PROMPT_COLUMNS) for row in rows):
         theirs = [" ".join(example_of(row).text.removesuffix(suffix).split()) for row in rows]

@@ -43,6 +43,10 @@ class Chat:
         ids = [row[keep].tolist() for row, keep in zip(rows, kept, strict=True)]
         return self.tokenizer.backend_tokenizer.decode_batch(ids, skip_special_tokens=True)
 
+    def finished(self, completions: np.ndarray) -> np.ndarray:
+        """Whether each row of ids [..., T] ended by itself, and not at the limit."""
+        return np.isin(completions, self.stop_ids).any(-1)
+
     @functools.cached_property
     def special_tokens(self) -> tuple[str, ...]:
         return tuple(token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from softrl_jax.data.prompts import Example, read_prompts
+from softrl_jax.data.responses import ID_COLUMNS
 from softrl_jax.errors import UserError
 from softrl_jax.reporting.intervals import wilson
 from softrl_jax.tasks import maths
@@ -73,6 +74,6 @@ class Benchmark:
 
 
 def _key(example: Example, index: int) -> Any:
-    column = example.row.find("key", "id", "unique_id")
+    column = example.row.find(*ID_COLUMNS)
     key = example.row.cells[column] if column else index
     return int(key) if isinstance(key, str) and key.isascii() and key.isdigit() and str(int(key)) == key else key

@@ -17,8 +17,7 @@ def run(options: dict[str, Any], out: Path) -> int:
     if out.suffix != ".jsonl":
         raise UserError(f"--out must end in .jsonl, not {out}")
     examples, count = read_prompts(options["data"]), options["max_items"]
-    writing = generation.Writing(**{key: options.get(key, 1) for key in generation.Writing._fields})
-    writing.check()
+    writing = generation.Writing.from_flags(options)
     if options["base_url"]:
         cache = settings.cache_folder() / "replies"
         server = Server(options["base_url"], options["model"], cache, writing.max_new_tokens, writing.temperature)

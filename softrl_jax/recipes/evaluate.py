@@ -48,7 +48,7 @@ def run(options: dict[str, Any], workdir: str) -> dict[str, Any]:
         else:
             benchmark = Benchmark(name, data)
             if model:
-                writing = generation.Writing(**{key: options[key] for key in generation.Writing._fields})
+                writing = generation.Writing.from_flags(options)
                 loaded = generation.load(model, options["dtype"], not options["no_chat"])
                 responses = generation.respond(*loaded, benchmark.prompts(), writing)
             else:

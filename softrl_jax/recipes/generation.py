@@ -1,7 +1,7 @@
 """A pretrained model, loaded for inference."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -23,6 +23,13 @@ class Writing(NamedTuple):
     samples: int = 1
     batch_size: int = 64
     seed: int = 0
+
+    @classmethod
+    def from_flags(cls, flags: Mapping[str, Any]) -> "Writing":
+        """Checked, so that a mistake shows before a model is loaded."""
+        writing = cls(**{key: flags[key] for key in cls._fields if key in flags})
+        writing.check()
+        return writing
 
     def check(self) -> None:
         if min(self.max_new_tokens, self.samples, self.batch_size) < 1 or not self.temperature >= 0:

@@ -101,7 +101,7 @@ class Experiment:
     ) -> tuple[Any, Variables]:
         """The verifier after its warm-up, and the policy's trainable weights, which may have shared in it."""
         config, bench = self.config, self.bench
-        shared = config.warmup.shared or config.verifier.kind == "self"
+        shared = verifiers.shares_weights(config)
         lm, own_frozen, own = bench.lm, frozen, trainable if shared else jax.tree.map(jnp.copy, trainable)
         if config.verifier.model:
             pretrained = Pretrained.open(config.verifier.model)
@@ -124,7 +124,7 @@ class Experiment:
         if stage == "warmup":
             prefixes += ["warmup.", "reward.holistic", "verifier.mode", "verifier.template", "verifier.holistic_"]
         needs = {key: value for key, value in settings.flatten(config).items() if key.startswith(tuple(prefixes))}
-        needs["warmup.shared"] = stage == "warmup" and (config.warmup.shared or config.verifier.kind == "self")
+        needs["warmup.shared"] = stage == "warmup" and verifiers.shares_weights(config)
         # A file or a model's folder may be rewritten under the same name.
         names = config.data.source, config.gold.file, config.model.name, config.verifier.model
         paths = [path for name in names if name for path in (Path(name), *Path(name).glob("**/*.safetensors"))]

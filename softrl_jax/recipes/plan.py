@@ -70,9 +70,8 @@ def memory(config: ConfigDict, devices: int, prompt_tokens: int) -> dict[str, in
         rows, length = (8, 32) if judge.mode == "direct" else (judge.votes, judge.max_new_tokens)
         terms = bool(config.sverl.verifier_weight) + bool(config.sverl.partition_weight)
         activations += terms * _activations(model, config, contexts, prompt_tokens + new_tokens, rows, length, tensor)
-    copies = (narrow(base) if rank else 0) + narrow(trainable) * (
-        1 + bool(grpo.beta)
-    )  # For sampling, and the reference.
+    # One narrow copy of the trained weights samples, and another is the reference.
+    copies = (narrow(base) if rank else 0) + narrow(trainable) * (1 + bool(grpo.beta))
     cached_heads = len(model.layers) * model.kv_heads // math.gcd(tensor, model.kv_heads)
     return {
         "parameters": _bytes_each(mesh, trainable) + copies,

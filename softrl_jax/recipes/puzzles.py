@@ -18,6 +18,7 @@ from softrl_jax.models.config import ModelConfig, gpt2
 from softrl_jax.models.decoder import Variables
 from softrl_jax.models.precision import snapshot
 from softrl_jax.policy.distribution import Sampling
+from softrl_jax.policy.padding import round_up
 from softrl_jax.recipes import process, settings, wiring
 from softrl_jax.recipes.puzzle_data import Split, load_splits, make_task
 from softrl_jax.reporting.report import write_report
@@ -147,9 +148,9 @@ class Experiment:
 
     def _in_batches(self, arrays: Batch) -> Batch:
         """[N, ...] -> [n, B, ...] on the devices, filled up from the start."""
-        shards = batch_shards(self.mesh)
-        size = -(-max(2, min(_EVALUATION_BATCH, len(arrays.order))) // shards) * shards
-        rows = np.arange(-(-len(arrays.order) // size) * size).reshape(-1, size) % len(arrays.order)
+        count = len(arrays.order)
+        size = round_up(max(2, min(_EVALUATION_BATCH, count)), batch_shards(self.mesh))
+        rows = np.arange(round_up(count, size)).reshape(-1, size) % count
         return to_devices(Batch(*(field[rows].astype(np.int32) for field in arrays)), batch_sharding(self.mesh, None))
 
 

@@ -71,11 +71,10 @@ def grpo(steps: int, prompts: int, learning_rate: float, **changes: Any) -> dict
     }
 
 
-def flatten(config: ConfigDict, prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in config.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, ConfigDict) else {prefix + key: value}
-    return flat
+def flatten(config: ConfigDict) -> dict[str, Any]:
+    from flax.traverse_util import flatten_dict
+
+    return flatten_dict(config.to_dict(), sep=".")
 
 
 def require_key(config: ConfigDict, key: str) -> Any:

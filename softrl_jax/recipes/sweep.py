@@ -17,6 +17,7 @@ from softrl_jax.reporting.report import write_report
 from softrl_jax.training.run_folder import open_run, stored_config
 
 log = logging.getLogger(__name__)
+_RUN = {"puzzles": puzzles.run, "instruct": instruct.run}
 # For each recipe: the names of its results before and after GRPO, and the figures to tabulate.
 _RESULTS = {
     "puzzles": ("sft", "grpo", ("test_accuracy", "sampled_accuracy", "order_score")),
@@ -42,9 +43,7 @@ def run(config: ConfigDict, workdir: str) -> tables.Table:
             results = None
             try:
                 if path not in failures:
-                    results = _finished(member, path) or {"puzzles": puzzles, "instruct": instruct}[recipe].run(
-                        member.config, path
-                    )
+                    results = _finished(member, path) or _RUN[recipe](member.config, path)
             except Diverged as error:
                 failures[path] = str(error)
             records.append({"label": member.label, "overrides": member.overrides, "results": results})

@@ -62,6 +62,5 @@ def pretrain(bench: Workbench, run: Run) -> Variables:
     state = wiring.first_state(bench.mesh, teacher.optimizer, weights)
     phase = Phase("sft", sft.steps, teacher.stepper({}, lesson_at, state), 10 * config.checkpoint_every, stride=20)
     needs = {key: config.to_dict()[key] for key in ("seed", "dtype", "testbed", "sft")}
-    return reuse.train_once(
-        phase, state, run, reuse.shelf(settings.cache_folder(config.cache_dir), "sft", needs)
-    ).trainable
+    shelf = reuse.shelf(settings.cache_folder(config.cache_dir), "sft", needs)
+    return reuse.train_once(phase, state, run, shelf, config.profile).trainable

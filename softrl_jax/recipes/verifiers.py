@@ -38,18 +38,22 @@ log = logging.getLogger(__name__)
 _WIDTH_SAMPLE = 128
 
 
+def shares_weights(config: ConfigDict) -> bool:
+    """Whether the verifier's warm-up trains the policy's own weights."""
+    return config.warmup.shared or config.verifier.kind == "self"
+
+
 def check(config: ConfigDict) -> None:
     verifier = config.verifier
     templates.check_template(template(verifier))
     if verifier.kind == "remote" or verifier.server.base_url:
         check_address(verifier.server.base_url)
-    shares_weights = verifier.kind == "self" or config.warmup.shared
     faults = {
         "verifier.min_votes exceeds verifier.votes, so every item would fail": verifier.min_votes > verifier.votes,
         "only a local or self verifier can be warmed up; set warmup.steps to 0": (
             config.warmup.steps and verifier.kind == "remote"
         ),
-        "verifier.model must be empty where the verifier is the policy": shares_weights and verifier.model,
+        "verifier.model must be empty where the verifier is the policy": shares_weights(config) and verifier.model,
         "sverl.no_below must be under sverl.yes_above": config.sverl.no_below >= config.sverl.yes_above,
         "a reasoned self-verifier learns by comparing traces, so it needs 2 votes or more and a temperature": (
             verifier.kind == "self"
@@ -78,10 +82,8 @@ def local(section: ConfigDict, lm: LanguageModel, variables: Variables) -> Local
 
 
 def remote(section: ConfigDict, cache_dir: str) -> RemoteVerifier:
-    cache, request = (
-        settings.cache_folder(cache_dir) / "replies",
-        (section.max_new_tokens, section.temperature, section.votes),
-    )
+    cache = settings.cache_folder(cache_dir) / "replies"
+    request = section.max_new_tokens, section.temperature, section.votes
     server = Server(section.server.base_url, section.model, cache, *request, **section.server.limits)
     return RemoteVerifier(server, template(section), section.mode == "direct")
 
@@ -164,7 +166,7 @@ def warmup_phase(
     widths, sample = usual_widths(verifier, gold), gold.cases[:_WIDTH_SAMPLE]
     longest_prompt = max(map(len, policy.chat.encode_plain([case.prompt for case in sample])))
     longest_reply = max(map(len, policy.chat.encode_reply([case.response for case in sample])))
-    shared = config.warmup.shared or config.verifier.kind == "self"
+    shared = shares_weights(config)
     imitated_widths = longest_prompt if verifier.direct else sum(widths), longest_reply if shared else 2
 
     def lesson_at(step: int) -> tuple[Any, Any]:

@@ -29,9 +29,7 @@ class Workbench:
         self.config, self.pretrained, self.mesh = config, pretrained, make_mesh(**config.mesh)
         self.lm = generation.language_model(pretrained, self.mesh, config.dtype, config.remat, config.model.chat)
         self.learner = wiring.learner(self.lm.model, config.grpo, config.grpo.max_new_tokens)
-        options = {key: value for key, value in config.evaluation.items() if key != "benchmarks"}
-        self.writing = generation.Writing(**options, seed=config.seed)
-        self.writing.check()
+        self.writing = generation.Writing.from_flags({**config.evaluation, "seed": config.seed})
         self.benchmarks: dict[str, Benchmark] = {}
         for entry in config.evaluation.benchmarks:
             name, _, data = entry.partition("=")

@@ -5,20 +5,16 @@ import json
 from pathlib import Path
 from typing import Any
 
+from flax.traverse_util import flatten_dict
+
 from softrl_jax.data.writing import whole_lines, write_text
 
 _SAMPLES_SHOWN, _PUZZLES_SHOWN = 16, 4
+_STAGES = "sft", "grpo", "before", "after"
 
 
 def _read(path: Path) -> Any:
     return json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
-
-
-def _flat(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in tree.items():
-        flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
-    return flat
 
 
 def _shown(value: Any) -> str:
@@ -63,7 +59,7 @@ def write_report(path: Path, title: str) -> None:
     folder, results = path.parent, _read(path.parent / "results.json")
     audit, samples = _read(folder / "audit.json"), whole_lines(folder / "samples.jsonl")[:_SAMPLES_SHOWN]
     table = results.pop("table", None)
-    stages = {name: _flat(results.pop(name)) for name in ("sft", "grpo", "before", "after") if name in results}
+    stages = {name: flatten_dict(results.pop(name), sep=".") for name in _STAGES if name in results}
     figures = {"curves": plots.curves(whole_lines(folder / "metrics.jsonl")), "audit": audit and plots.audit(audit)}
     images = {name: ("svg+xml", plots.image(figure)) for name, figure in figures.items() if figure}
     if table:
@@ -74,7 +70,7 @@ def write_report(path: Path, title: str) -> None:
         title=Path(title).name,
         stages=stages,
         table=table,
-        others={} if table else _flat(results),
+        others={} if table else flatten_dict(results, sep="."),
         audit=audit,
         images={
             name: f"data:image/{kind};base64,{base64.b64encode(data).decode()}" for name, (kind, data) in images.items()

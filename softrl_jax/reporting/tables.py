@@ -49,9 +49,8 @@ def cells(table: Table) -> list[list[str]]:
     def shown(name: str, mean: float, margin: float) -> str:
         if math.isnan(mean):
             return "–"
-        return format(mean, "+.3f" if name.startswith("minus") else ".3f") + (
-            "" if math.isnan(margin) else f" ± {margin:.3f}"
-        )
+        figure = format(mean, "+.3f" if name.startswith("minus") else ".3f")
+        return figure if math.isnan(margin) else f"{figure} ± {margin:.3f}"
 
     rows = [["arm", "seeds", *(name.replace("_", " ") for name in table.columns), "paper"]]
     for index, arm in enumerate(table.arms):

@@ -11,7 +11,7 @@ from softrl_jax.models.decoder import Decoder, Variables
 from softrl_jax.objectives.grpo import Grpo, advantages, grpo_loss, token_weights
 from softrl_jax.policy.distribution import Sampling
 from softrl_jax.policy.scoring import Sequences, log_probs
-from softrl_jax.training.optimizer import Metrics, Optimizer, State, split_batch
+from softrl_jax.training.optimizer import Loss, Metrics, Optimizer, State, split_batch
 
 
 class Fixed(NamedTuple):
@@ -42,7 +42,18 @@ class SideLoss(Protocol):
         """Its batch, whose arrays split into micro-batches along their first axis."""
 
     def join(self, loss: jax.Array, metrics: Metrics, variables: Variables, batch: Any) -> tuple[jax.Array, Metrics]:
-        """The whole loss on one micro-batch, given the GRPO loss on it."""
+        """The whole loss on one micro-batch, given the main loss on it."""
+
+
+def joint(own_loss: Loss, side_loss: SideLoss | None, frozen: Variables) -> Loss:
+    """The loss of the trainable weights on a pair of batches: that of `own_loss`, and that of `side_loss`."""
+
+    def loss(trainable: Variables, batches: tuple[Any, Any]) -> tuple[jax.Array, Metrics]:
+        variables, (own, side) = frozen | trainable, batches
+        value, metrics = (jnp.zeros(()), {}) if own is None else own_loss(variables, own)
+        return side_loss.join(value, metrics, variables, side) if side_loss else (value, metrics)
+
+    return loss
 
 
 @struct.dataclass
@@ -59,13 +70,8 @@ class Learner:
     ) -> tuple[State, Metrics]:
         """One GRPO step on scored rollouts, with `side_loss` added to the same gradient."""
 
-        def loss(trainable: Variables, batch: tuple[Prepared, Any]) -> tuple[jax.Array, Metrics]:
-            current = fixed.frozen | trainable
-            value, metrics = self.loss(current, batch[0])
-            return side_loss.join(value, metrics, current, batch[1]) if side_loss else (value, metrics)
-
         def once(state: State, _: None = None) -> tuple[State, Metrics]:
-            return self.optimizer.update(state, loss, batch, step)
+            return self.optimizer.update(state, joint(self.loss, side_loss, fixed.frozen), batch, step)
 
         variables = fixed.frozen | state.trainable
         batch = self.prepare(variables, rollouts), side_loss.prepare(variables) if side_loss else None

@@ -1,10 +1,10 @@
 """Supervised steps on text: the testbed's pre-training, and a verifier's warm-up."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
@@ -14,7 +14,7 @@ from softrl_jax.policy.language_model import LanguageModel
 from softrl_jax.policy.padding import NARROWEST, Ids, Widths, bucket, packed, pad_left, pad_right
 from softrl_jax.policy.sampler import Prompts
 from softrl_jax.policy.scoring import Sequences
-from softrl_jax.training.learner import SideLoss, imitation_loss
+from softrl_jax.training.learner import SideLoss, imitation_loss, joint
 from softrl_jax.training.optimizer import Metrics, Optimizer, State, compiled_update
 
 
@@ -28,11 +28,7 @@ class Teacher:
     def update(
         self, state: State, frozen: Variables, imitated: Any, step: Any, side_loss: SideLoss | None
     ) -> tuple[State, Metrics]:
-        def loss(trainable: Variables, batch: Any) -> tuple[jax.Array, Metrics]:
-            variables = frozen | trainable
-            value, metrics = imitation_loss(self.model, variables, batch[0]) if imitated else (jnp.zeros(()), {})
-            return side_loss.join(value, metrics, variables, batch[1]) if side_loss else (value, metrics)
-
+        loss = joint(functools.partial(imitation_loss, self.model), side_loss, frozen)
         batch = imitated, side_loss.prepare(frozen | state.trainable) if side_loss else None
         return self.optimizer.update(state, loss, batch, step)
 

@@ -71,7 +71,7 @@ class TextStep:
         judged = self.judge(samples)
         if np.isnan(judged.rewards).all():
             raise UserError(f"every reward of step {step + 1} is missing, so there is nothing to learn from")
-        finished = np.isin(samples.ids, self.policy.chat.stop_ids).any(-1).mean()
+        finished = self.policy.chat.finished(samples.ids).mean()
         del variables, samples  # The update needs their memory.
         clock.append(time.perf_counter())
 
@@ -113,8 +113,5 @@ class TextStep:
                 self.preview(rounds[-1])
         prompts, completions = jax.tree.map(lambda *arrays: np.concatenate(arrays), *batches)
         texts = [text for part in rounds for text in part.texts]
-        return (
-            prompts,
-            completions,
-            Round(step, indices, np.concatenate([part.ids for part in rounds]), texts, variables),
-        )
+        ids = np.concatenate([part.ids for part in rounds])
+        return prompts, completions, Round(step, indices, ids, texts, variables)

@@ -85,6 +85,6 @@ class LocalVerifier:
 
     def read(self, traces: np.ndarray) -> np.ndarray:
         """The verdict [...] of each trace [..., T]."""
-        finished = np.isin(traces, self.lm.chat.stop_ids).any(-1)
+        finished = self.lm.chat.finished(traces)
         verdicts = list(map(parse_verdict, self.lm.chat.decode(traces), finished.ravel().tolist()))
         return np.reshape(verdicts, finished.shape)
