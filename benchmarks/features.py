@@ -134,7 +134,7 @@ def main() -> None:
     parser = cli.parser(__doc__)
     parser.add_argument("--only", nargs="+", choices=list(FEATURES), default=list(FEATURES))
     names = parser.parse_args().only
-    process.keep_compilations()
+    process.set_up_jax()
     limits = machine_limits()
     print(json.dumps({"bfloat16 GFLOP/s": round(limits.operations / 1e9), "memory GB/s": round(limits.bytes / 1e9)}))
     print("| feature | size | seconds | peer | share of limit |\n|---|---|---|---|---|")

@@ -76,7 +76,7 @@ def main() -> None:
     flags = cli.parser(__doc__)
     flags.add_argument("workload", choices=list(WORKLOADS))
     workload = WORKLOADS[flags.parse_args().workload]
-    process.keep_compilations()
+    process.set_up_jax()
     advance, state = stepper(workload)
     # Lengths that vary call for several shapes, so the same steps first run untimed, to compile them.
     for _ in range(2 if workload.stop_ids else 1):

@@ -23,7 +23,7 @@ def cache(tmp_path_factory, worker_id):
     """Not the user's own. The workers share it, and so share compiled programs."""
     base = tmp_path_factory.getbasetemp()
     os.environ["SOFTRL_CACHE"] = str((base if worker_id == "master" else base.parent) / "cache")
-    process.keep_compilations()
+    process.set_up_jax()
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ import pytest
 
 from softrl_jax.mesh import make_mesh
 from softrl_jax.models.attention import PAD
-from softrl_jax.models.precision import cast_matrices
+from softrl_jax.models.precision import cast_matrices, matmul
 from softrl_jax.policy import language_model, padding
 from softrl_jax.policy.chat import Chat
 from softrl_jax.policy.distribution import Sampling, draw, shape_logits
@@ -95,11 +95,8 @@ def test_sampler_and_loss_use_one_distribution(sampling):
     drawn = jax.jit(Sampler(model, 7).sample)(variables, prompts, sampling, KEY)
     scored = jax.jit(log_probs, static_argnums=0)(model, variables, Sequences.unpacked(prompts, drawn.ids), sampling)
     np.testing.assert_allclose(drawn.log_probs, scored, atol=1e-4)
-    plain = (
-        jax.jit(lambda v: plain_log_probs(model, v, PROMPTS[0], ids, sampling.temperature))
-        if (ids := drawn.ids[0, 0].tolist())
-        else None
-    )
+    ids = drawn.ids[0, 0].tolist()
+    plain = jax.jit(lambda v: plain_log_probs(model, v, PROMPTS[0], ids, sampling.temperature))
     assert np.allclose(scored[0, 0], plain(variables), atol=1e-4) == (sampling.temperature == 0.6)
 
 
@@ -140,7 +137,9 @@ def test_a_cast_copy_is_the_same_policy():
 
 @pytest.mark.parametrize(("trunks", "group"), [(16, 1), (2, 8)])
 def test_dropping_finished_rows_keeps_each_row_with_its_prompt(trunks, group, monkeypatch):
-    monkeypatch.setattr(language_model, "_FEWEST_ROWS", 4)
+    monkeypatch.setattr(language_model, "_FEWEST_ROWS", (4, 4))
+    monkeypatch.setattr(language_model, "_FIRST_ROOM", 8)
+    monkeypatch.setattr(language_model, "_SHORT", 0)
     shapes, decode = [], language_model._decode
     monkeypatch.setattr(language_model, "_decode", lambda *a: shapes.append(a[2].live.shape) or decode(*a))
     (model, variables), rng = tiny_decoder(), np.random.default_rng(0)
@@ -154,6 +153,34 @@ def test_dropping_finished_rows_keeps_each_row_with_its_prompt(trunks, group, mo
         model, variables, Sequences.unpacked(prompts, drawn.ids), Sampling(3.0)
     )
     np.testing.assert_allclose(drawn.log_probs, scored, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_growing_cache_draws_what_a_whole_one_draws(dtype, monkeypatch):
+    monkeypatch.setattr(language_model, "_FIRST_ROOM", 4)
+    rooms, decode = [], language_model._decode
+    monkeypatch.setattr(language_model, "_decode", lambda *a: rooms.append(a[0].max_new_tokens) or decode(*a))
+    (model, variables), prompts = tiny_decoder(dtype=dtype), arrays()[0]
+    lm = language_model.LanguageModel(model, Chat(None, ()), make_mesh())
+    staged = lm.complete(variables, prompts, 21, Sampling(3.0), KEY)
+    whole = jax.jit(Sampler(model, 21).sample)(variables, prompts, Sampling(3.0), KEY)
+    assert rooms == [4, 8, 21] and (staged.ids == whole.ids).all()
+    np.testing.assert_allclose(staged.log_probs, whole.log_probs, atol=0.02 if dtype == "bfloat16" else 1e-5)
+
+
+@pytest.mark.parametrize("rows", [31, 32, 64])
+def test_products_and_their_gradients_are_the_same_at_any_number_of_rows(rows):
+    left, right = (np.random.default_rng(0).integers(-3, 4, (n, 24)).astype(np.float32) for n in (rows, 40))
+    product, backward = jax.vjp(jax.jit(lambda x, w: matmul(x, w, "bfloat16", transposed=True)), left, right)
+    ones = np.ones_like(product)
+    for found, exact in zip((product, *backward(ones)), (left @ right.T, ones @ right, ones.T @ left), strict=True):
+        np.testing.assert_array_equal(found, exact)
+
+
+def test_greedy_takes_the_first_maximum_across_blocks():
+    logits = np.full((3, 600), -5.0)
+    logits[0, 599], logits[1, [256, 300, 512]], logits[2, 0] = -1, -1, -1
+    assert draw(KEY, logits, Sampling(greedy=True))[0].tolist() == [599, 256, 0]
 
 
 def test_memory_follows_the_chunk_at_a_large_vocabulary():

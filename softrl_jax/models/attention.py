@@ -91,10 +91,8 @@ class Step(NamedTuple):
     ) -> tuple[jax.Array, Cache]:
         """As `Tree.attend`, with N = G."""
         q, k, v = (_heads_first(x, q.shape[1]) for x in (q, k, v))
-        cache = cache._replace(
-            branch_keys=jax.lax.dynamic_update_slice_in_dim(cache.branch_keys, as_stored(k), self.slot, 3),
-            branch_values=jax.lax.dynamic_update_slice_in_dim(cache.branch_values, as_stored(v), self.slot, 3),
-        )
+        keys, values = _written(cache.branch_keys, k, self.slot), _written(cache.branch_values, v, self.slot)
+        cache = cache._replace(branch_keys=keys, branch_values=values)
         readable = Cache(*(x if x.dtype == q.dtype else x.view(q.dtype) for x in cache))
         return _attend_branches(q, readable, self.token, self.trunk, self.branches, window), cache
 
@@ -102,6 +100,17 @@ class Step(NamedTuple):
 def as_stored(x: jax.Array) -> jax.Array:
     """bfloat16 as raw bits: XLA's CPU backend would convert the whole cache to float32 and back at each write."""
     return x.view(jnp.uint16) if x.dtype == jnp.bfloat16 else x
+
+
+def _written(cache: jax.Array, new: jax.Array, slot: jax.Array) -> jax.Array:
+    """cache [B, H, G, T, D] with new [B, H, G, 1, D] in `slot`."""
+    # The CPU backend fuses a slice's update into its reader, and then copies the cache twice. A scatter stays in place.
+    return jax.lax.platform_dependent(
+        cache,
+        as_stored(new[:, :, :, 0]),
+        cpu=lambda old, new: old.at[:, :, jnp.arange(old.shape[2]), slot].set(new, mode="promise_in_bounds"),
+        default=lambda old, new: jax.lax.dynamic_update_index_in_dim(old, new, slot, 3),
+    )
 
 
 def _attend_branches(

@@ -49,11 +49,20 @@ class Norm(nn.Module):
 
 
 def rotate(x: jax.Array, turn: tuple[jax.Array, jax.Array], interleaved: bool) -> jax.Array:
-    """Rotary positions for x [B, N, heads, D], given cosines and sines [B, N, 1, D/2]."""
+    """Rotary positions for x [B, N, heads, D], given cosines [B, N, 1, 1, D/2] and signed sines [B, N, 1, 2, D/2]."""
     cos, sin = turn
-    first, second = (x[..., ::2], x[..., 1::2]) if interleaved else jnp.split(x, 2, -1)
     # Queries and keys are reordered alike, so interleaved channels need not be put back.
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
+    halves = x.reshape(*x.shape[:-1], -1, 2).mT if interleaved else x.reshape(*x.shape[:-1], 2, -1)
+    return (halves * cos + halves[..., ::-1, :] * sin).reshape(x.shape)
+
+
+def _turn(positions: jax.Array, frequencies: Sequence[float]) -> tuple[jax.Array, jax.Array]:
+    """What `rotate` needs for positions [B, N]."""
+    angles = positions[..., None, None, None] * jnp.asarray(frequencies)
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    # The length is 1. XLA keeps a quotient, whereas it would work a bare sine out again for each head of each layer.
+    length = cos**2 + sin**2
+    return cos / length, sin / length * jnp.array([[-1], [1]])
 
 
 class Block(nn.Module):
@@ -128,8 +137,7 @@ class Decoder(nn.Module):
         kept = []
         for index, layer in enumerate(config.layers):
             if layer.rope not in turns:
-                angles = tokens.positions[..., None, None] * jnp.asarray(layer.rope)
-                turns[layer.rope] = jnp.cos(angles), jnp.sin(angles)
+                turns[layer.rope] = _turn(tokens.positions, layer.rope)
             if self.activation_sharding is not None:
                 x = jax.lax.with_sharding_constraint(x, self.activation_sharding)
             block = Block(config, layer, self.dtype, index == len(config.layers) - 1, parent=None)

@@ -7,6 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.layout import Layout, with_layout_constraint
 
+# XLA's CPU kernels repack the right operand at each call. These few rows pack well, and are far less than the weights.
+_TURNED_ROWS = (32,), (64,)
+
 
 def matmul(left: jax.Array, right: jax.Array, dtype: str, transposed: bool = False) -> jax.Array:
     """left [*batch, ..., K] @ right [*batch, K, N], or [*batch, N, K] if `transposed`. In `dtype`, summed in float32.
@@ -18,6 +21,17 @@ def matmul(left: jax.Array, right: jax.Array, dtype: str, transposed: bool = Fal
 
 
 def _product(left: jax.Array, right: jax.Array, transposed: bool) -> jax.Array:
+    plain = functools.partial(_einsum, transposed=transposed)
+    if transposed and left.dtype == jnp.bfloat16 and left.shape[:-1] in _TURNED_ROWS:
+        return jax.lax.platform_dependent(left, right, cpu=_weights_first, default=plain)
+    return plain(left, right)
+
+
+def _weights_first(left: jax.Array, right: jax.Array) -> jax.Array:
+    return _row_major(_einsum(right, _row_major(left.mT), False)).mT
+
+
+def _einsum(left: jax.Array, right: jax.Array, transposed: bool) -> jax.Array:
     # Accelerators round float32 operands unless told not to.
     precision = jax.lax.Precision.HIGHEST if left.dtype == jnp.float32 else None
     spec = "...mk,...nk->...mn" if transposed else "...mk,...kn->...mn"
@@ -28,8 +42,11 @@ def _flipped(x: jax.Array) -> jax.Array:
     """x.mT. On a CPU it is really moved: folded into the product, it would send that down a float32 path."""
     if x.dtype == jnp.float32:
         return x.mT
-    row_major = Layout(tuple(range(x.ndim)))
-    return jax.lax.platform_dependent(x.mT, cpu=lambda y: with_layout_constraint(y, row_major), default=lambda y: y)
+    return jax.lax.platform_dependent(x.mT, cpu=_row_major, default=lambda y: y)
+
+
+def _row_major(x: jax.Array) -> jax.Array:
+    return with_layout_constraint(x, Layout(tuple(range(x.ndim))))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))

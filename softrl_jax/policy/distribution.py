@@ -44,14 +44,24 @@ def log_prob(logits: jax.Array, tokens: jax.Array) -> jax.Array:
 def draw(key: jax.Array, logits: jax.Array, sampling: Sampling) -> tuple[jax.Array, jax.Array]:
     """A token [...] for logits [..., V], and its log-probability (0 when greedy)."""
     if sampling.greedy:
-        return logits.argmax(-1), jnp.zeros(logits.shape[:-1])
-    logits = shape_logits(logits, sampling)
+        blocks = _in_blocks(logits, -jnp.inf)  # A plain maximum is many times faster than an argmax.
+        block = blocks.max(-1).argmax(-1)
+        return block * blocks.shape[-1] + _pick(blocks, block).argmax(-1), jnp.zeros(block.shape)
     # Drawing a block, then a token within it, is exact and takes V/256 + 256 random numbers instead of V.
-    size = min(_BLOCK, logits.shape[-1])
-    padding = [(0, 0)] * (logits.ndim - 1) + [(0, -logits.shape[-1] % size)]
-    blocks = jnp.pad(jax.nn.softmax(logits), padding).reshape(*logits.shape[:-1], -1, size)
+    blocks = _in_blocks(jax.nn.softmax(shape_logits(logits, sampling)), 0)
     block_key, token_key = jax.random.split(key)
     block = jax.random.categorical(block_key, jnp.log(blocks.sum(-1)))
-    within = jnp.log(jnp.take_along_axis(blocks, block[..., None, None], -2)[..., 0, :])
+    within = jnp.log(_pick(blocks, block))
     offset = jax.random.categorical(token_key, within)
-    return block * size + offset, jnp.take_along_axis(within, offset[..., None], -1)[..., 0]
+    return block * blocks.shape[-1] + offset, jnp.take_along_axis(within, offset[..., None], -1)[..., 0]
+
+
+def _in_blocks(values: jax.Array, filler: float) -> jax.Array:
+    """[..., V] -> [..., blocks, size]."""
+    size = min(_BLOCK, values.shape[-1])
+    padding = [(0, 0)] * (values.ndim - 1) + [(0, -values.shape[-1] % size)]
+    return jnp.pad(values, padding, constant_values=filler).reshape(*values.shape[:-1], -1, size)
+
+
+def _pick(blocks: jax.Array, block: jax.Array) -> jax.Array:
+    return jnp.take_along_axis(blocks, block[..., None, None], -2)[..., 0, :]

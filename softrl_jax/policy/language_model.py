@@ -6,41 +6,36 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
 
 from softrl_jax.errors import UserError
 from softrl_jax.mesh import Mesh, batch_sharding, batch_shards, to_devices, to_host
-from softrl_jax.models.attention import PAD, Cache, Span
+from softrl_jax.models.attention import PAD
 from softrl_jax.models.decoder import Decoder, Variables
 from softrl_jax.policy.chat import Chat
 from softrl_jax.policy.distribution import Sampling
 from softrl_jax.policy.padding import Ids, bucket, pad_left, round_up
 from softrl_jax.policy.sampler import Completions, Decoding, Prompts, Sampler
 
-_FEWEST_ROWS = 16  # Below this, a step's time is that of reading the weights, however few the rows.
 _SHORT = 32  # New tokens. Shorter runs are over before dropping rows could pay for its compilation.
+_FIRST_ROOM = 128  # New tokens that the cache holds at first. A step reads all of the cache, written or not.
+# With fewer rows a step's time is that of reading the weights: while the cache is at its first size, and later.
+_FEWEST_ROWS = 16, 4
 _prefill = jax.jit(Sampler.prefill, static_argnums=0)
 _decode = jax.jit(Sampler.decode, static_argnums=0, donate_argnums=2)
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _keep_rows(state: Decoding, trunks: jax.Array, rows: jax.Array, sharding: Any) -> Decoding:
-    """The state of trunks [B'], each with its rows [B', G']."""
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _resized(state: Decoding, trunks: jax.Array, rows: jax.Array, room: int, sharding: Any) -> Decoding:
+    resized = state.with_rows(trunks, rows).with_room(room)
+    return jax.tree.map(lambda x: jax.lax.with_sharding_constraint(x, sharding) if x.ndim else x, resized)
 
-    def pick(x: jax.Array, axis: int | None = 1) -> jax.Array:
-        x = x[trunks] if axis is None else jax.vmap(functools.partial(jnp.take, axis=axis - 1))(x[trunks], rows)
-        return jax.lax.with_sharding_constraint(x, sharding)
 
-    return Decoding(
-        Completions(*map(pick, state.completions)),
-        pick(state.live),
-        Span(*(pick(x, None) for x in state.trunk)),
-        Span(*map(pick, state.branches)),
-        [Cache(*(pick(x, axis) for x, axis in zip(cache, (None, None, 2, 2), strict=True))) for cache in state.caches],
-        state.drawn,
-    )
+def _room_after(drawn: int, limit: int) -> int:
+    """The first of 128, 256, ... with a slot to spare, or the limit if that is not far beyond it."""
+    room = _FIRST_ROOM << (drawn // _FIRST_ROOM).bit_length()
+    return room if 3 * room < 2 * limit else limit
 
 
 @dataclass(frozen=True)
@@ -66,31 +61,43 @@ class LanguageModel:
     def complete(
         self, variables: Variables, prompts: Prompts, max_new_tokens: int, sampling: Sampling, key: jax.Array
     ) -> Completions:
-        """Samples on the host's behalf, dropping finished rows whenever three quarters of them can go."""
-        sampler = Sampler(self.model, max_new_tokens, self.chat.stop_ids)
+        """Samples in stages. Between them the cache doubles if it is full, and finished rows are dropped."""
+        sampler = Sampler(self.model, _room_after(0, max_new_tokens), self.chat.stop_ids)
         state = _prefill(sampler, variables, self.place(prompts), sampling, key)
         shape = (*prompts.stems.shape[:2], max_new_tokens)
         done = Completions(np.full(shape, PAD, np.int32), np.zeros(shape, np.float32))
         trunks, rows = np.indices(shape[:2])
         while True:
-            count, group = rows.shape
-            fewer = (
-                self.rows_for(max(count // 4, -(-_FEWEST_ROWS // group))),
-                max(group // 4, -(-_FEWEST_ROWS // count)),
-            )
-            pause_at = [
-                n * (2 * n <= now and max_new_tokens > _SHORT) for n, now in zip(fewer, rows.shape, strict=True)
-            ]
-            state = _decode(sampler, variables, state, sampling, key, tuple(pause_at))
+            room = sampler.max_new_tokens
+            state = _decode(sampler, variables, state, sampling, key, self._next_smaller(*rows.shape, room))
             completions, live, drawn = to_host((state.completions, state.live, state.drawn))
-            done.ids[trunks, rows], done.log_probs[trunks, rows] = completions
+            done.ids[trunks, rows, :room], done.log_probs[trunks, rows, :room] = completions
             if drawn == max_new_tokens or not live.any():
                 return done
-            count, group = (pause_at[0], group) if live.any(-1).sum() <= pause_at[0] else (count, pause_at[1])
+            room = _room_after(room, max_new_tokens) if drawn == room else room
+            count, group = self._smallest_for(live, room)
             kept_trunks = np.argsort(~live.any(-1), kind="stable")[:count]
             kept_rows = np.argsort(~live[kept_trunks], kind="stable")[:, :group]
-            state = _keep_rows(state, kept_trunks, kept_rows, batch_sharding(self.mesh))
+            state = _resized(state, kept_trunks, kept_rows, room, batch_sharding(self.mesh))
+            sampler = sampler._replace(max_new_tokens=room)
             trunks, rows = (np.take_along_axis(x[kept_trunks], kept_rows, 1) for x in (trunks, rows))
+
+    def _next_smaller(self, count: int, group: int, room: int) -> tuple[int, int]:
+        """The number of trunks, and of rows a trunk, that a batch could drop to: about a quarter, or 0 if none pays."""
+        fewest = _FEWEST_ROWS[2 * room > 3 * _FIRST_ROOM]
+        trunks, rows = self.rows_for(max(count // 4, -(-fewest // group))), max(group // 4, -(-fewest // count))
+        return (trunks * (2 * trunks <= count), rows * (2 * rows <= group)) if room > _SHORT else (0, 0)
+
+    def _smallest_for(self, live: np.ndarray, room: int) -> tuple[int, int]:
+        count, group = live.shape
+        while True:
+            fewer_trunks, fewer_rows = self._next_smaller(count, group, room)
+            if live.any(-1).sum() <= fewer_trunks:
+                count = fewer_trunks
+            elif live.sum(-1).max() <= fewer_rows:
+                group = fewer_rows
+            else:
+                return count, group
 
     def generate(
         self,

@@ -1,5 +1,6 @@
 """The cached sampler. Each trunk is encoded once, whatever the number of completions."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -40,6 +41,38 @@ class Decoding(NamedTuple):
     caches: list[Cache]
     drawn: jax.Array
 
+    def with_room(self, new_tokens: int) -> "Decoding":
+        """Grown to hold `new_tokens` a row."""
+        extra = new_tokens - self.completions.ids.shape[-1]
+
+        def grown(x: jax.Array, filler: int = 0) -> jax.Array:
+            padding = [(0, 0)] * 2 + [(0, extra)] if x.ndim == 3 else [(0, 0)] * 3 + [(0, extra), (0, 0)]
+            return jnp.pad(x, padding, constant_values=filler)
+
+        # Slots not yet written lie in the future, so causality alone hides them.
+        ids, positions, segments = self.branches
+        positions = jnp.concatenate([positions, positions[..., -1:] + 1 + jnp.arange(extra)], -1)
+        return self._replace(
+            completions=Completions(grown(self.completions.ids, PAD), grown(self.completions.log_probs)),
+            branches=Span(grown(ids), positions, grown(segments, 1)),
+            caches=[Cache(*cache[:2], *map(grown, cache[2:])) for cache in self.caches],
+        )
+
+    def with_rows(self, trunks: jax.Array, rows: jax.Array) -> "Decoding":
+        """The state of trunks [B'], each with its rows [B', G']."""
+
+        def pick(x: jax.Array, axis: int = 1) -> jax.Array:
+            return jax.vmap(functools.partial(jnp.take, axis=axis - 1))(x[trunks], rows)
+
+        return Decoding(
+            Completions(*map(pick, self.completions)),
+            pick(self.live),
+            Span(*(x[trunks] for x in self.trunk)),
+            Span(*map(pick, self.branches)),
+            [Cache(*(x[trunks] for x in cache[:2]), *(pick(x, 2) for x in cache[2:])) for cache in self.caches],
+            self.drawn,
+        )
+
 
 class Sampler(NamedTuple):
     """Static under jit. Its methods take variables from `cast_matrices`, so that no step casts them again."""
@@ -53,23 +86,16 @@ class Sampler(NamedTuple):
 
     def prefill(self, variables: Variables, prompts: Prompts, sampling: Sampling, key: jax.Array) -> Decoding:
         """Encodes the prompts and draws the first token."""
-        tree, (*rows, stem), extra = Tree.from_ids(*prompts), prompts.stems.shape, self.max_new_tokens
+        tree, (*rows, stem) = Tree.from_ids(*prompts), prompts.stems.shape
         hidden, caches = self.model.hidden(variables, tree)
-
-        def widen(x: jax.Array) -> jax.Array:
-            return jnp.pad(as_stored(x), [(0, 0)] * 3 + [(0, extra), (0, 0)])
-
-        # Slots not yet written lie in the future, so causality alone hides them.
-        positions = tree.branches.positions[..., -1:] + 1 + jnp.arange(extra)
-        future = Span(jnp.zeros_like(positions), positions, jnp.ones_like(positions))
         state = Decoding(
-            Completions(jnp.full((*rows, extra), PAD), jnp.zeros((*rows, extra))),
+            Completions(jnp.zeros((*rows, 0), jnp.int32), jnp.zeros((*rows, 0))),
             live=prompts.stems[..., -1] != PAD,
             trunk=tree.trunk,
-            branches=Span(*(jnp.concatenate(pair, -1) for pair in zip(tree.branches, future, strict=True))),
-            caches=[Cache(*cache[:2], widen(cache.branch_keys), widen(cache.branch_values)) for cache in caches],
+            branches=tree.branches,
+            caches=[Cache(*cache[:2], *map(as_stored, cache[2:])) for cache in caches],
             drawn=jnp.int32(0),
-        )
+        ).with_room(self.max_new_tokens)
         return self._draw_next(variables, state, hidden[:, stem - 1 :: stem], sampling, key)
 
     def decode(

@@ -22,7 +22,7 @@ def score_puzzles(name: str, run: str, data: str | None) -> Scores:
     config = ConfigDict(stored_config(run))
     if config.recipe != "puzzles" or config.puzzles.task != name:
         raise UserError(f"{run} is not a {name} run")
-    process.keep_compilations()
+    process.set_up_jax()
     experiment = puzzles.Experiment(config, make_mesh())
     if data:
         found, places = experiment.task.read(data)

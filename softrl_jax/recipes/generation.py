@@ -47,7 +47,7 @@ def language_model(
 
 def load(name: str, dtype: str = "bfloat16", chat: bool = True) -> tuple[LanguageModel, Variables]:
     """The weights are spread over all the devices."""
-    process.keep_compilations()
+    process.set_up_jax()
     pretrained, mesh = Pretrained.open(name), make_mesh(fsdp=-1)
     return language_model(pretrained, mesh, dtype, chat=chat), pretrained.load(mesh, dtype)
 

@@ -1,4 +1,4 @@
-"""Settings of the whole process: its log and its compilations."""
+"""Settings of the whole process: its log, and how JAX runs."""
 
 import functools
 import logging
@@ -9,17 +9,19 @@ from softrl_jax.training import heap
 
 
 @functools.cache
-def _release_memory_after_compiling() -> None:
+def _reuse_memory() -> None:
     import jax
 
+    # Or a CPU program may start before the last one's scratch is freed, and the heap ends up holding both.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
     jax.monitoring.register_event_duration_secs_listener(heap.release_after_compiling)
 
 
-def keep_compilations(cache_dir: str = "") -> None:
-    """Turns on JAX's persistent compilation cache, unless the user has set one."""
+def set_up_jax(cache_dir: str = "") -> None:
+    """Call before the first array is made. Turns on the persistent compilation cache, unless the user has set one."""
     import jax
 
-    _release_memory_after_compiling()
+    _reuse_memory()
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder(cache_dir) / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

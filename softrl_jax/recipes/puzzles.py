@@ -160,7 +160,7 @@ def _first_state(step: FineTuneStep) -> State:
 
 def run(config: ConfigDict, workdir: str) -> dict[str, Any]:
     settings.check(config)
-    process.keep_compilations(config.cache_dir)
+    process.set_up_jax(config.cache_dir)
     experiment = Experiment(config, make_mesh(**config.mesh))
     with open_run(workdir, identity(config)) as folder:
         test = experiment.splits["test"]

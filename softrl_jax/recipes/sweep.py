@@ -31,7 +31,7 @@ def run(config: ConfigDict, workdir: str) -> tables.Table:
         for member in members:
             verifiers.check(member.config)
     folders = [f"{workdir}/members/{index:03}" for index in range(len(members))]
-    process.keep_compilations(config.base.cache_dir)
+    process.set_up_jax(config.base.cache_dir)
     with open_run(workdir, config.to_dict(), extendable="base.grpo.steps") as folder:
         failures: dict[str, str] = {}
         if recipe == "puzzles":

@@ -25,7 +25,7 @@ from softrl_jax.training.text_steps import Judged, Round, TextStep, for_inferenc
 
 class Workbench:
     def __init__(self, config: ConfigDict, pretrained: Pretrained) -> None:
-        process.keep_compilations(config.cache_dir)
+        process.set_up_jax(config.cache_dir)
         self.config, self.pretrained, self.mesh = config, pretrained, make_mesh(**config.mesh)
         self.lm = generation.language_model(pretrained, self.mesh, config.dtype, config.remat, config.model.chat)
         self.learner = wiring.learner(self.lm.model, config.grpo, config.grpo.max_new_tokens)

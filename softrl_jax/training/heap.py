@@ -4,6 +4,8 @@ XLA's CPU backend allocates a program's scratch memory anew at each call. Faulti
 """
 
 import ctypes
+import functools
+import mmap
 import os
 import platform
 from pathlib import Path
@@ -15,11 +17,23 @@ _APPLIES = platform.libc_ver()[0] == "glibc" and (os.cpu_count() or 1) <= 16
 _GROWTH = 1.15
 
 
+@functools.cache
 def keep_freed_memory() -> None:
     """It works if called before JAX starts its threads."""
     if _APPLIES:
         for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1)):
             ctypes.CDLL(None).mallopt(option, value)
+        _ask_for_huge_pages()
+
+
+def _ask_for_huge_pages() -> None:
+    """Grows the heap by address space alone, and marks that range. Weights stream faster from huge pages."""
+    libc, size = ctypes.CDLL(None), os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 2
+    libc.malloc.restype = ctypes.c_void_p
+    if start := libc.malloc(ctypes.c_size_t(size)):
+        libc.malloc(2**26)  # Never touched or freed: it keeps a trim from giving the range back.
+        libc.madvise(ctypes.c_void_p(start - start % mmap.PAGESIZE), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+        libc.free(ctypes.c_void_p(start))
 
 
 def release_after_compiling(event: str, duration_secs: float, **details: Any) -> None:
