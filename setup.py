@@ -21,7 +21,7 @@ setup(
     extras_require={
         "tpu": ["jax[tpu]"],
         "cuda": ["jax[cuda12]"],
-        "dev": ["hypothesis", "mypy", "pytest", "pytest-xdist", "ruff"],
+        "dev": ["hypothesis", "mypy", "psutil", "pytest", "pytest-xdist", "ruff"],
         "reference": ["torch==2.13.0"],  # Tests compare against transformers, which needs it. The CPU build will do.
     },
     entry_points={"console_scripts": ["softrl = softrl_jax.cli:main"]},

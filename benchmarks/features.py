@@ -12,6 +12,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import psutil
 
 from benchmarks import model_features
 from benchmarks.measuring import Figure, machine_limits, seconds
@@ -28,9 +29,15 @@ def command(*arguments: str) -> subprocess.Popen[bytes]:
     return subprocess.Popen(module, cwd=ROOT, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 
 
-def wait(*arguments: str) -> None:
-    if status := command(*arguments).wait():
-        raise RuntimeError(f"{arguments} ended with status {status}")
+def wait(*arguments: str) -> float:
+    """Runs a command, and returns its peak memory in GB. That is polled, as a child's own figure starts at ours."""
+    running, peak = command(*arguments), 0
+    while running.poll() is None:
+        peak = max(peak, psutil.Process(running.pid).memory_info().rss)
+        time.sleep(0.02)
+    if running.returncode:
+        raise RuntimeError(f"{arguments} ended with status {running.returncode}")
+    return peak / 1e9
 
 
 def logged(folder: Path, phase: str, name: str) -> float:
@@ -75,6 +82,21 @@ def soft_sverl_step(folder: Path) -> Iterator[Figure]:
         )[0]
         instruct.run(config, f"{folder}/{prompts}")
         yield Figure(f"testbed, {prompts} prompts", logged(folder / str(prompts), "grpo", "seconds_per_step"))
+
+
+def long_runs(folder: Path) -> Iterator[Figure]:
+    """Whole commands. Fine-tuning and warm-up are brief, and a first run puts them and the programs in the cache."""
+    recipes = {
+        ("zebra", "mix_099:small"): ["sft.steps=20", "grpo.prompts=16"],
+        ("instruct", "soft_sverl:small"): ["sft.steps=40", "warmup.steps=40", "monitor.enabled=False"],
+    }
+    for (name, config), changes in recipes.items():
+        for number, steps in enumerate((100, 100, 1000)):
+            flags = [f"--config.{change}" for change in (*changes, f"grpo.steps={steps}")]
+            started = time.perf_counter()
+            peak = wait(name, f"--config={config}", f"--workdir={folder}/{name}{number}", *flags)
+            if number:
+                yield Figure(f"{config}, {steps} steps", time.perf_counter() - started, peak_gb=peak)
 
 
 def scoring(folder: Path) -> Iterator[Figure]:
@@ -126,7 +148,7 @@ def start_up(folder: Path) -> Iterator[Figure]:
     yield Figure("cached :small, command to first 20 steps", elapsed)
 
 
-_ALL = puzzle_generation, fine_tuning, *model_features.ALL, soft_sverl_step, scoring, sweeps, start_up
+_ALL = puzzle_generation, fine_tuning, *model_features.ALL, soft_sverl_step, long_runs, scoring, sweeps, start_up
 FEATURES = {feature.__name__: feature for feature in _ALL}
 
 

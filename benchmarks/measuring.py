@@ -23,13 +23,14 @@ class Figure(NamedTuple):
     peer: str = ""
     operations: float = 0  # The least that the job needs.
     bytes: float = 0
+    peak_gb: float = 0
 
     def cells(self, limits: Limits) -> str:
         peer = f"{self.peer}: {self.peer_seconds:.3g} ({self.peer_seconds / self.seconds:.1f}x)" if self.peer else ""
         least, kind = max((self.operations / limits.operations, "matrix"), (self.bytes / limits.bytes, "memory"))
-        return f"{self.size} | {self.seconds:.3g} | {peer} | " + (
-            f"{least / self.seconds:.0%} of {kind}" if least else ""
-        )
+        share = f"{least / self.seconds:.0%} of {kind}" if least else ""
+        size = f"{self.size} (peak {self.peak_gb:.2f} GB)" if self.peak_gb else self.size
+        return f"{size} | {self.seconds:.3g} | {peer} | {share}"
 
 
 def seconds(work: Callable[[], Any], warm_ups: int = 1, repeats: int = 3) -> float:

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from softrl_jax import UserError
 from softrl_jax.recipes.puzzle_data import load_splits
-from softrl_jax.tasks import grid
+from softrl_jax.tasks import grid_answers
 from softrl_jax.tasks.puzzle_sets import SPLITS, distinct_puzzles
 from softrl_jax.tasks.sudoku import Sudoku
 from softrl_jax.tasks.zebra import generator, solver, spelling
@@ -146,7 +146,7 @@ def rewards(moves):
     """For a grid whose cell i holds i % 3, solved in the order 0..8. A move is (cell, value), or None if malformed."""
     table = Zebra(3, 3).spelling
     tokens = np.concatenate([[9, 9, 9] if move is None else table[move] for move in moves])
-    return grid.rewards(table, tokens[None, None], np.arange(9)[None] % 3, np.arange(9)[None])[0, 0].tolist()
+    return grid_answers.rewards(table, tokens[None, None], np.arange(9)[None] % 3, np.arange(9)[None])[0, 0].tolist()
 
 
 def test_rewards_by_hand():
@@ -161,15 +161,15 @@ def test_rewards_by_hand():
 
 
 def test_order_baselines():
-    baselines = grid.order_baselines(np.tile(np.roll(np.arange(9), 2), (5, 1)))
+    baselines = grid_answers.order_baselines(np.tile(np.roll(np.arange(9), 2), (5, 1)))
     assert baselines == pytest.approx({"random_order_score": 0.365, "best_constant_order_score": 1}, abs=1e-3)
 
 
 @pytest.mark.parametrize("task", [Zebra(3, 3), Zebra(4, 3, "compact"), Sudoku(4, "compact"), Sudoku(9)], ids=repr)
 def test_a_solvers_answer_earns_full_rewards(task):
     found = task.generate(np.random.default_rng(0)).take(slice(20))
-    answers = grid.spell(task.spelling, found.solution.astype(int), found.order.astype(int))
-    assert (np.asarray(grid.rewards(task.spelling, answers[:, None], found.solution, found.order)) == 1).all()
+    answers = grid_answers.spell(task.spelling, found.solution.astype(int), found.order.astype(int))
+    assert (np.asarray(grid_answers.rewards(task.spelling, answers[:, None], found.solution, found.order)) == 1).all()
     assert task.prompts(found).max() < task.vocab_size
 
 

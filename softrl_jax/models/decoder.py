@@ -118,6 +118,9 @@ def _run_block(block: Block, remat: bool, *arguments: Any) -> Any:
     return (jax.checkpoint(block.apply) if remat else block.apply)(*arguments)
 
 
+_init_block = jax.jit(Block.init, static_argnums=0)
+
+
 class Decoder(nn.Module):
     config: ModelConfig
     dtype: str = "bfloat16"
@@ -149,7 +152,7 @@ class Decoder(nn.Module):
     @nn.nowrap
     def _block_variables(self, name: str, block: Block, inputs: Any) -> Variables:
         if self.is_initializing():
-            self.put_variable("params", name, block.init(self.make_rng("params"), *inputs)["params"])
+            self.put_variable("params", name, _init_block(block, self.make_rng("params"), *inputs)["params"])
         return {kind: self.get_variable(kind, name) for kind in ("params", "lora") if self.has_variable(kind, name)}
 
     @nn.nowrap

@@ -22,7 +22,7 @@ from softrl_jax.policy.padding import round_up
 from softrl_jax.recipes import process, settings, wiring
 from softrl_jax.recipes.puzzle_data import Split, load_splits, make_task
 from softrl_jax.reporting.report import write_report
-from softrl_jax.tasks import grid
+from softrl_jax.tasks import grid_answers
 from softrl_jax.training import reuse
 from softrl_jax.training.batches import shuffled_batches
 from softrl_jax.training.device_phase import Job, device_phase
@@ -120,7 +120,7 @@ class Experiment:
             "order_score": sampled[..., 1].mean(),
             "greedy_order_score": greedy[..., 1].mean(),
         }
-        cells, values = to_host(grid.parse(self.task.spelling, jnp.asarray(answers[:_SAMPLES_KEPT, 0])))
+        cells, values = to_host(grid_answers.parse(self.task.spelling, jnp.asarray(answers[:_SAMPLES_KEPT, 0])))
         samples = [
             {
                 "clues": self.task.describe(split.puzzles.clues[row]),
@@ -175,7 +175,7 @@ def run(config: ConfigDict, workdir: str) -> dict[str, Any]:
             log.warning("the fine-tuned model solved no validation puzzle, so its mean is floored at 1 / samples")
         state = train(*experiment.phase("grpo", [job]), folder, config.profile)
         results["grpo"], samples = experiment.score(state.trainable, test)
-        results |= {"scales": scales, "baselines": grid.order_baselines(test.arrays.order)}
+        results |= {"scales": scales, "baselines": grid_answers.order_baselines(test.arrays.order)}
 
         folder.write("samples.jsonl", write_json_lines, samples)
         folder.write("results.json", write_json, results)

@@ -19,7 +19,7 @@ from softrl_jax.objectives.mixing import bootstrapped_scales, mix
 from softrl_jax.policy.distribution import Sampling
 from softrl_jax.policy.sampler import Completions, Prompts, Sampler
 from softrl_jax.policy.scoring import Sequences
-from softrl_jax.tasks import grid
+from softrl_jax.tasks import grid, grid_answers
 from softrl_jax.training.keys import step_key
 from softrl_jax.training.learner import Fixed, Learner, Rollouts, imitation_loss
 from softrl_jax.training.optimizer import Metrics, Optimizer, State
@@ -36,7 +36,7 @@ class Player(NamedTuple):
 
     model: Decoder
     task: grid.GridTask
-    reward: Callable[..., jax.Array] = grid.rewards
+    reward: Callable[..., jax.Array] = grid_answers.rewards
 
     def play(
         self, variables: Variables, batch: Batch, group_size: int, sampling: Sampling, key: jax.Array
@@ -75,7 +75,7 @@ class FineTuneStep:
         if not self.solver_order:
             noise = jax.random.uniform(step_key(self.seed, "sft", step), order.shape)
             order = jnp.take_along_axis(order, jnp.argsort(noise + (order < 0)), -1)
-        answers = grid.spell(self.player.task.spelling, batch.solution, order)[:, None]
+        answers = grid_answers.spell(self.player.task.spelling, batch.solution, order)[:, None]
         sequences = Sequences.unpacked(Prompts.repeated(batch.prompts, 1), answers)
         loss = functools.partial(imitation_loss, self.player.model)
         return self.optimizer.update(state, loss, (sequences, token_weights(sequences.mask)), step)
