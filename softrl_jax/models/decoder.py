@@ -139,7 +139,7 @@ class Decoder(nn.Module):
         turns: dict[Any, Any] = {None: None}
         kept = []
         for index, layer in enumerate(config.layers):
-            if layer.rope not in turns:
+            if layer.rope and layer.rope not in turns:
                 turns[layer.rope] = _turn(tokens.positions, layer.rope)
             if self.activation_sharding is not None:
                 x = jax.lax.with_sharding_constraint(x, self.activation_sharding)

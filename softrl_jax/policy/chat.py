@@ -43,7 +43,7 @@ class Chat:
         ids = [row[keep].tolist() for row, keep in zip(rows, kept, strict=True)]
         return self.tokenizer.backend_tokenizer.decode_batch(ids, skip_special_tokens=True)
 
-    def finished(self, completions: np.ndarray) -> np.ndarray:
+    def finished(self, completions: np.ndarray) -> Any:
         """Whether each row of ids [..., T] ended by itself, and not at the limit."""
         return np.isin(completions, self.stop_ids).any(-1)
 

@@ -68,8 +68,8 @@ class LanguageModel:
         done = Completions(np.full(shape, PAD, np.int32), np.zeros(shape, np.float32))
         trunks, rows = np.indices(shape[:2])
         while True:
-            room = sampler.max_new_tokens
-            state = _decode(sampler, variables, state, sampling, key, self._next_smaller(*rows.shape, room))
+            (count, group), room = rows.shape, sampler.max_new_tokens
+            state = _decode(sampler, variables, state, sampling, key, self._next_smaller(count, group, room))
             completions, live, drawn = to_host((state.completions, state.live, state.drawn))
             done.ids[trunks, rows, :room], done.log_probs[trunks, rows, :room] = completions
             if drawn == max_new_tokens or not live.any():
