@@ -128,10 +128,8 @@ def loading_and_checkpoints(folder: Path) -> Iterator[Figure]:
         peer = seconds(functools.partial(transformers.AutoModelForCausalLM.from_pretrained, name, dtype="bfloat16"))
         yield Figure(f"load {layers} layers", seconds(functools.partial(generation.load, name)), peer, "transformers")
         state = wiring.first_state(mesh, Optimizer(0.0), Pretrained.open(name).load(mesh))
-        state, store = (
-            state._replace(optimizer=jax.tree.map(_noise, state.optimizer)),
-            Checkpoints(folder / str(layers)),
-        )
+        state = state._replace(optimizer=jax.tree.map(_noise, state.optimizer))
+        store = Checkpoints(folder / str(layers))
         size = f"{sum(leaf.nbytes for leaf in jax.tree.leaves(state)) / 1e9:.1f} GB"
         yield Figure(f"save {size}", seconds(functools.partial(store.save, 1, state, {}), 1, 1))
         yield Figure(f"restore {size}", seconds(functools.partial(store.restore, state), 0, 1))

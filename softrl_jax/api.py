@@ -12,6 +12,26 @@ from softrl_jax.recipes import process
 from softrl_jax.training import heap
 
 Data = str | Path | Iterable[Any]
+# Hints, not aliases: the values or the units of several differ.
+_FOR_TRL_OPTIONS = {
+    "max_steps": "steps",
+    "save_steps": "checkpoint_every",
+    "num_generations": "group_size",
+    "max_completion_length": "max_new_tokens",
+    "per_device_train_batch_size": "prompts",
+    "gradient_accumulation_steps": "micro_batches",
+    "gradient_checkpointing": "remat",
+    "epsilon": "clip_low",
+    "epsilon_high": "clip_high",
+    "num_iterations": "updates_per_batch",
+    "scale_rewards": "scale",
+    "loss_type": "average",
+    "importance_sampling_level": "ratio",
+    "multi_objective_aggregation": "combine",
+    "reward_weights": "weights",
+    "peft_config": "lora_rank",
+    "bf16": "dtype",
+}
 
 
 class Result(NamedTuple):
@@ -24,6 +44,12 @@ def _prepare_process() -> None:
     heap.keep_freed_memory()
     if not logging.getLogger("softrl_jax").hasHandlers():
         process.show_log()
+
+
+def _name_of(model: Any) -> str:
+    if not isinstance(model, str | Path):
+        raise UserError(f"model must be a hub name or a folder, not a {type(model).__name__}; see its save_pretrained")
+    return str(model)
 
 
 def train(
@@ -41,7 +67,7 @@ def train(
 
     Args:
         model: A hub name or a folder.
-        data: A file, a data set's name, or texts, lists of messages or dicts with a `prompt`.
+        data: A file, a data set's name, a pandas table, or texts, lists of messages or dicts with a `prompt`.
         rewards: Functions with TRL's signature: `prompts`, `completions` and the data's columns as keywords.
         workdir: The run's folder.
         weights: One for each reward. The default is 1.
@@ -49,6 +75,8 @@ def train(
         reward_was_fixed: Resume although the reward functions' code has changed.
         **options: The same keys without their section, such as steps=200, learning_rate=1e-5 or lora_rank=16.
     """
+    if hints := [f"{name} is {_FOR_TRL_OPTIONS[name]}" for name in options if name in _FOR_TRL_OPTIONS]:
+        raise UserError(f"these are TRL's names; here {', '.join(hints)}. See 'Coming from TRL' in docs/own-data.md")
     _prepare_process()
     from softrl_jax.data.prompts import read_prompts
     from softrl_jax.recipes import own_rewards, reward_functions, settings, text_config
@@ -72,7 +100,7 @@ def train(
     content = json.dumps([example.row.cells for example in examples], default=str, sort_keys=True)
     code = digest(*(reward_functions.source_of(function).encode() for function in functions))
     identity = {
-        "model.name": str(model),
+        "model.name": _name_of(model),
         "data.source": f"{len(examples)} rows with digest {digest(content.encode())}",
         "reward.functions": [reward_functions.name_of(function) for function in functions],
         "reward.code": stored_config(workdir)["reward"]["code"] if reward_was_fixed else code,
@@ -98,4 +126,5 @@ def generate(
     from softrl_jax.recipes import generation
 
     examples, writing = read_prompts(data), generation.Writing(max_new_tokens, temperature, seed=seed)
-    return [texts[0] for texts in generation.respond(*generation.load(str(model), dtype, chat), examples, writing)]
+    lm, variables = generation.load(_name_of(model), dtype, chat)
+    return [texts[0] for texts in generation.respond(lm, variables, examples, writing)]

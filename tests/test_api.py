@@ -75,13 +75,36 @@ def test_trl_style_functions_with_lora_bootstrapping_and_benchmarks(tiny_model, 
     [
         (lambda completions: [1.0], "returned 1 rewards for 32 completions"),
         (lambda completions: 1.0, "must return a list of numbers"),
-        (lambda completions: [None] * len(completions), "every reward of step 1 is missing"),
+        (lambda completions: [None] * len(completions), "every reward of the last 10 steps is missing"),
         (lambda completions, answer: [], "'answer'.*columns are \\['word'\\]"),
     ],
 )
 def test_faulty_rewards_say_so(tiny_model, tmp_path, reward, message):
     with pytest.raises(UserError, match=message):
-        softrl_jax.train(tiny_model, DATA, reward, tmp_path, steps=2, **SMALL)
+        softrl_jax.train(tiny_model, DATA, reward, tmp_path, steps=12, **SMALL)
+
+
+def test_a_step_without_any_reward_does_not_end_the_run(tiny_model, tmp_path):
+    def reward(completions, trainer_state):
+        return [None] * len(completions) if trainer_state.global_step == 0 else cats(completions)
+
+    result = softrl_jax.train(tiny_model, DATA, reward, tmp_path, steps=np.int64(3), profile=True, **SMALL)
+    assert series(tmp_path, "grpo", "missing_rewards") == [1, 0, 0] and series(tmp_path, "grpo", "grad_norm")[0] == 0
+    assert result.results["training_reward"]["first_tenth"] == series(tmp_path, "grpo", "reward")[1]
+    assert list((tmp_path / "profile").rglob("*.xplane.pb"))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"num_generations": 4, "max_steps": 2}, "num_generations is group_size, max_steps is steps"),
+        ({"data": {"train": DATA, "test": DATA}}, "keys \\['train', 'test'\\]; give one split"),
+        ({"model": object()}, "a hub name or a folder"),
+    ],
+)
+def test_habits_from_trl_get_a_hint(tiny_model, tmp_path, changes, message):
+    with pytest.raises(UserError, match=message):
+        softrl_jax.train(**{"model": tiny_model, "data": DATA, "rewards": cats, "workdir": tmp_path} | changes)
 
 
 def test_a_reward_that_raises_saves_first_and_can_be_fixed(tiny_model, tmp_path):

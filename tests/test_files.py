@@ -59,6 +59,15 @@ def test_one_column_needs_no_quotes(tmp_path):
     ]
 
 
+def test_a_pandas_table_gives_its_rows_and_a_gap_is_not_the_text_nan():
+    import pandas
+
+    table = pandas.DataFrame({"Prompt": ["007", "NA", None], "answer": [1, 2, 3]})
+    assert [(found.prompt, found.row.cells["answer"]) for found in read_prompts(table[:2])] == [("007", 1), ("NA", 2)]
+    with pytest.raises(UserError, match="row 3: no value"):
+        read_prompts(table)
+
+
 def test_parquet_hub_style_and_tfds_sources(tmp_path, monkeypatch):
     import datasets
     import tensorflow_datasets as tfds

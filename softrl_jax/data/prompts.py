@@ -26,9 +26,15 @@ class Example(NamedTuple):
 
 
 def read_prompts(source: str | Path | Iterable[Any], other_columns: Sequence[str] = ()) -> list[Example]:
-    """From a file or a data set's name; or from texts, lists of messages or dicts, such as a `datasets.Dataset`."""
+    """From a file or a data set's name; from a pandas table; or from texts, lists of messages or dicts."""
     if isinstance(source, str | Path):
         return [example_of(row) for row in read_rows(source, (*PROMPT_COLUMNS, *other_columns))]
+    # Iterating over either of these would make prompts of its keys.
+    if isinstance(source, Mapping):
+        raise UserError(f"the data is a mapping with the keys {list(source)[:5]}; give one split, or a list of rows")
+    if hasattr(source, "iterrows"):
+        frame: Any = source
+        source = frame.astype(object).where(frame.notna(), None).to_dict("records")
     records = ({"prompt": record} if isinstance(record, str | list) else record for record in source)
     if not (examples := [example_of(Row.of(f"row {number}", record)) for number, record in enumerate(records, 1)]):
         raise UserError("there are no prompts")

@@ -52,7 +52,6 @@ def checklist_reward(
     items, weights = tally(votes, settings), weights[:, None]
     scores = {"pass": items.passed, "votes": items.share, "probability": jnp.where(items.counted, probability, 0)}
     fraction = (scores[settings.item_score] * weights).sum(-1) / weights.sum(-1)
-    reward = settings.partial_credit * fraction + (1 - settings.partial_credit) * items.passed.all(
-        -1, where=weights > 0
-    )
+    all_passed = items.passed.all(-1, where=weights > 0)
+    reward = settings.partial_credit * fraction + (1 - settings.partial_credit) * all_passed
     return jnp.where(blank, 0, jnp.where(items.missing.any(-1, where=weights > 0), jnp.nan, reward))

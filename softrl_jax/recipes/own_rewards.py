@@ -80,7 +80,7 @@ def run(
         state = train(phase, state, folder, config.profile)
         bench.export(base, state.trainable, folder.local / "model")
         results: dict[str, Any] = {key: memory[key] for key in ("before", "after", "scales") if key in memory}
-        rewards = [row["reward"] for row in folder.metrics() if "reward" in row]
+        rewards = [row["reward"] for row in folder.metrics() if row.get("reward") is not None]
         if span := -(-len(rewards) // 10):
             results["training_reward"] = {
                 "first_tenth": np.mean(rewards[:span]),

@@ -89,6 +89,9 @@ def change(config: ConfigDict, changes: dict[str, Any]) -> ConfigDict:
     """Sets dotted keys in place, refusing unknown keys and values of another type."""
     for key, value in changes.items():
         current = require_key(config, key)
+        value = value.tolist() if hasattr(value, "tolist") else value
+        if isinstance(value, Path):
+            value = str(value)
         if isinstance(current, float) and type(value) is int:
             value = float(value)
         if isinstance(current, tuple) and isinstance(value, list):

@@ -1,6 +1,7 @@
 """The GRPO step for text: sample on the device, reward on the host, update on the device."""
 
 import functools
+import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ from softrl_jax.training.keys import step_key
 from softrl_jax.training.learner import Fixed, Learner, Rollouts
 from softrl_jax.training.optimizer import Metrics, State, compiled_update
 
+MAX_UNREWARDED_STEPS = 10
 _score_reference = jax.jit(Learner.score_reference)
 
 
@@ -58,6 +60,7 @@ class TextStep:
     # Sees each micro-batch as it is sampled, so that a remote judge can start while the next one samples.
     preview: Callable[[Round], None] | None = None
     _update: Any = field(default=None, init=False)
+    _unrewarded: int = field(default=0, init=False)  # Steps in a row.
 
     def __call__(self, state: State, step: int, stop: int) -> tuple[State, Metrics]:
         clock = [time.perf_counter()]
@@ -69,8 +72,7 @@ class TextStep:
 
         reference = _score_reference(self.learner, self.fixed, sequences)  # The device does this as the host judges.
         judged = self.judge(samples)
-        if np.isnan(judged.rewards).all():
-            raise UserError(f"every reward of step {step + 1} is missing, so there is nothing to learn from")
+        self._note_if_unrewarded(judged.rewards, step)
         finished = self.policy.chat.finished(samples.ids).mean()
         del variables, samples  # The update needs their memory.
         clock.append(time.perf_counter())
@@ -88,6 +90,14 @@ class TextStep:
         split = dict(zip(("sampling_seconds", "judging_seconds", "updating_seconds"), np.diff(clock), strict=True))
         missing = np.isnan(judged.rewards).mean()
         return state, metrics | judged.metrics | split | {"finished": finished, "missing_rewards": missing}
+
+    def _note_if_unrewarded(self, rewards: np.ndarray, step: int) -> None:
+        """One such step may be bad luck in the prompts, and stopping on it would stop every resume there too."""
+        self._unrewarded = self._unrewarded + 1 if np.isnan(rewards).all() else 0
+        if self._unrewarded >= MAX_UNREWARDED_STEPS:
+            raise UserError(f"every reward of the last {self._unrewarded} steps is missing, so nothing can be learnt")
+        if self._unrewarded:
+            logging.getLogger(__name__).warning("every reward of step %d is missing", step + 1)
 
     @functools.cached_property
     def _widths(self) -> tuple[int, int]:

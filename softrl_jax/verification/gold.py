@@ -30,9 +30,8 @@ class Gold(NamedTuple):
     @classmethod
     def join(cls, parts: "Sequence[Gold]") -> "Gold":
         cases = [case for part in parts for case in part.cases]
-        return cls(
-            cases, by_item(cases, np.concatenate([part.labels[item_mask(part.cases)] for part in parts]), np.nan)
-        )
+        labels = np.concatenate([part.labels[item_mask(part.cases)] for part in parts])
+        return cls(cases, by_item(cases, labels, np.nan))
 
     def holistic(self, criterion: str) -> "Gold":
         """The same responses with one item each, which is true when all of theirs are."""
