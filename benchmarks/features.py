@@ -137,15 +137,16 @@ def sweeps(folder: Path) -> Iterator[Figure]:
 
 def start_up(folder: Path) -> Iterator[Figure]:
     yield Figure("--help", seconds(functools.partial(wait, "zebra", "--help")))
-    for attempt in range(2):  # The first fills the caches.
+    times = []
+    for attempt in range(4):  # The first fills the caches.
         started, metrics = time.perf_counter(), folder / f"{attempt}/metrics.jsonl"
         running = command("zebra", "--config=mix_099:small", f"--workdir={metrics.parent}", "--config.seed=99")
         while running.poll() is None and not any("loss" in row for row in whole_lines(metrics)):
             time.sleep(0.02)
-        elapsed = time.perf_counter() - started
+        times.append(time.perf_counter() - started)
         running.kill()
         running.wait()
-    yield Figure("cached :small, command to first 20 steps", elapsed)
+    yield Figure("cached :small, command to first 20 steps", float(np.median(times[1:])))
 
 
 _ALL = puzzle_generation, fine_tuning, *model_features.ALL, soft_sverl_step, long_runs, scoring, sweeps, start_up

@@ -42,6 +42,12 @@ def seconds(work: Callable[[], Any], warm_ups: int = 1, repeats: int = 3) -> flo
     return statistics.median(times[warm_ups:])
 
 
+def seconds_in_turn(*works: Callable[[], Any], rounds: int = 3) -> list[float]:
+    """Medians after one untimed round. Taking turns gives each the same share of the machine's slow spells."""
+    times = [[seconds(work, 0, 1) for work in works] for _ in range(1 + rounds)]
+    return list(map(statistics.median, zip(*times[1:], strict=True)))
+
+
 def machine_limits() -> Limits:
     side = 2048 if jax.default_backend() == "cpu" else 16384
     square, vector = jax.random.normal(jax.random.key(0), (side, side), jnp.bfloat16), jnp.ones(2**27)

@@ -16,7 +16,7 @@ import numpy as np
 import tokenizers
 import transformers
 
-from benchmarks.measuring import Figure, seconds
+from benchmarks.measuring import Figure, seconds, seconds_in_turn
 from benchmarks.workloads import WORKLOADS
 from softrl_jax.data.prompts import read_prompts
 from softrl_jax.mesh import build_sharded, make_mesh
@@ -65,15 +65,17 @@ def generating(folder: Path) -> Iterator[Figure]:
     name, device = _random_model(folder), "cuda" if torch.cuda.is_available() else "cpu"
     lm, variables = generation.load(name)
     theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="bfloat16").to(device)
-    for count in (8, 64):
+    for count, new_tokens in ((8, 48), (64, 48), (32, 256)):
         examples = read_prompts([_text(64, seed) for seed in range(count)])
         ids = torch.tensor(lm.chat.encode([example.prompt for example in examples]), device=device)
-        ours = seconds(functools.partial(generation.respond, lm, variables, examples, generation.Writing(48)), 1, 2)
         options = {"attention_mask": torch.ones_like(ids), "do_sample": False, "pad_token_id": 0}
-        theirs.generate(ids, max_new_tokens=2, **options)
-        peer = seconds(functools.partial(theirs.generate, ids, max_new_tokens=48, **options), 0, 2)
-        work = 2 * count * (64 * _BODY_WEIGHTS + 48 * _WEIGHTS)
-        yield Figure(f"{count} prompts of 64 tokens, 48 new", ours, peer, "transformers", work, 48 * 2 * _WEIGHTS)
+        ours, peer = seconds_in_turn(
+            functools.partial(generation.respond, lm, variables, examples, generation.Writing(new_tokens)),
+            functools.partial(theirs.generate, ids, max_new_tokens=new_tokens, **options),
+        )
+        work = 2 * count * (64 * _BODY_WEIGHTS + new_tokens * _WEIGHTS)
+        size = f"{count} prompts of 64 tokens, {new_tokens} new"
+        yield Figure(size, ours, peer, "transformers", work, new_tokens * 2 * _WEIGHTS)
 
 
 def local_verification(folder: Path) -> Iterator[Figure]:

@@ -3,6 +3,7 @@
 import contextlib
 import importlib.metadata
 import json
+import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -89,11 +90,21 @@ class Run:
         self.upload()
 
     def _board(self, phase: str, purge_step: int | None = None) -> Any:
-        from tensorboardX import SummaryWriter
-
         if phase not in self._boards:
-            self._boards[phase] = SummaryWriter(str(self.local / "tensorboard" / phase), purge_step=purge_step)
+            self._boards[phase] = _summary_writer()(str(self.local / "tensorboard" / phase), purge_step=purge_step)
         return self._boards[phase]
+
+
+def _summary_writer() -> Any:
+    """Imported with PyTorch hidden: where that is installed, tensorboardX spends seconds on it, for a type hint."""
+    modules: dict[str, Any] = sys.modules
+    modules.setdefault("torch", None)
+    try:
+        from tensorboardX import SummaryWriter
+    finally:
+        if modules["torch"] is None:
+            del modules["torch"]
+    return SummaryWriter
 
 
 @contextlib.contextmanager
