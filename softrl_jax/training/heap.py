@@ -1,4 +1,4 @@
-"""Keeps freed memory in the process, within bounds. It does nothing without glibc.
+"""Keeps freed memory in the process, within bounds, and in huge pages. It does nothing without glibc.
 
 XLA's CPU backend allocates a program's scratch memory anew at each call. Faulting that in can take a quarter of a step.
 """

@@ -98,8 +98,8 @@ def train(phase: Phase, state: State, run: Run, profile: bool = False) -> State:
                 run.log(phase.name, step, metrics)
             stop_if(phase.check(state, step) if evaluates else None)
 
-            shown = {name: f"{np.nanmean(metrics[name]):.3g}" for name in ("loss", "reward") if name in metrics}
-            bar.set_postfix(shown, refresh=False)
+            shown = [name for name in ("loss", "reward") if np.isfinite(metrics.get(name, np.nan)).any()]
+            bar.set_postfix({name: f"{np.nanmean(metrics[name]):.3g}" for name in shown}, refresh=False)
             bar.update(step - bar.n)
             if calls == 2 and run.leads:  # The first call compiles.
                 _announce(phase.name, seconds * (phase.steps - step))
