@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from softrl_jax.mesh import make_mesh
+from softrl_jax.models import attention
 from softrl_jax.models.attention import PAD
 from softrl_jax.models.precision import cast_matrices, matmul
 from softrl_jax.policy import language_model, padding
@@ -166,6 +167,14 @@ def test_a_growing_cache_draws_what_a_whole_one_draws(dtype, monkeypatch):
     whole = jax.jit(Sampler(model, 21).sample)(variables, prompts, Sampling(3.0), KEY)
     assert rooms == [4, 8, 21] and (staged.ids == whole.ids).all()
     np.testing.assert_allclose(staged.log_probs, whole.log_probs, atol=0.02 if dtype == "bfloat16" else 1e-5)
+
+
+def test_the_cache_is_written_alike_on_accelerators(monkeypatch):
+    cache, new = jnp.arange(120.0).reshape(2, 1, 3, 5, 4), -jnp.arange(24.0).reshape(2, 1, 3, 1, 4)
+    on_cpu = attention._written(cache, new, jnp.int32(2))
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *arguments, cpu, default: default(*arguments))
+    np.testing.assert_array_equal(attention._written(cache, new, jnp.int32(2)), on_cpu)
+    np.testing.assert_array_equal(on_cpu, np.concatenate([cache[..., :2, :], new, cache[..., 3:, :]], 3))
 
 
 @pytest.mark.parametrize("rows", [31, 32, 64])

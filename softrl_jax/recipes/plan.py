@@ -84,8 +84,9 @@ def memory(config: ConfigDict, devices: int, prompt_tokens: int) -> dict[str, in
 
 
 def peak(parts: dict[str, int]) -> int:
-    """The cache is gone before the update begins."""
-    return sum(parts.values()) - min(parts["cache"], parts["gradients"] + parts["activations"])
+    """The cache is gone before the update begins. While it grows, the old one and the new are both held."""
+    cache, backward = parts["cache"], parts["gradients"] + parts["activations"]
+    return sum(parts.values()) - cache - backward + max(2 * cache, backward)
 
 
 def _activations(
