@@ -178,12 +178,15 @@ def test_the_cache_is_written_alike_on_accelerators(monkeypatch):
 
 
 @pytest.mark.parametrize("rows", [31, 32, 64])
-def test_products_and_their_gradients_are_the_same_at_any_number_of_rows(rows):
-    left, right = (np.random.default_rng(0).integers(-3, 4, (n, 24)).astype(np.float32) for n in (rows, 40))
-    product, backward = jax.vjp(jax.jit(lambda x, w: matmul(x, w, "bfloat16", transposed=True)), left, right)
-    ones = np.ones_like(product)
-    for found, exact in zip((product, *backward(ones)), (left @ right.T, ones @ right, ones.T @ left), strict=True):
-        np.testing.assert_array_equal(found, exact)
+def test_chained_products_and_their_gradients_are_exact_at_any_number_of_rows(rows):
+    rng = np.random.default_rng(0)
+    x, a, b = (rng.integers(-1, 2, shape).astype(np.float32) for shape in ((rows, 48), (16, 48), (40, 16)))
+
+    def adapter(x):
+        return matmul(matmul(x, a, "bfloat16", transposed=True), b, "bfloat16", transposed=True)
+
+    np.testing.assert_array_equal(jax.jit(adapter)(x), x @ a.T @ b.T)
+    np.testing.assert_array_equal(jax.jit(jax.grad(lambda x: adapter(x).sum()))(x), np.ones((rows, 40)) @ b @ a)
 
 
 def test_greedy_takes_the_first_maximum_across_blocks():

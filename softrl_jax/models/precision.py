@@ -21,17 +21,6 @@ def matmul(left: jax.Array, right: jax.Array, dtype: str, transposed: bool = Fal
 
 
 def _product(left: jax.Array, right: jax.Array, transposed: bool) -> jax.Array:
-    plain = functools.partial(_einsum, transposed=transposed)
-    if transposed and left.dtype == jnp.bfloat16 and left.shape[:-1] in _TURNED_ROWS:
-        return jax.lax.platform_dependent(left, right, cpu=_weights_first, default=plain)
-    return plain(left, right)
-
-
-def _weights_first(left: jax.Array, right: jax.Array) -> jax.Array:
-    return _row_major(_einsum(right, _row_major(left.mT), False)).mT
-
-
-def _einsum(left: jax.Array, right: jax.Array, transposed: bool) -> jax.Array:
     # Accelerators round float32 operands unless told not to.
     precision = jax.lax.Precision.HIGHEST if left.dtype == jnp.float32 else None
     spec = "...mk,...nk->...mn" if transposed else "...mk,...kn->...mn"
@@ -51,7 +40,16 @@ def _row_major(x: jax.Array) -> jax.Array:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
 def _matmul(dtype: str, transposed: bool, stored: Any, left: jax.Array, right: jax.Array) -> jax.Array:
-    return _forward(dtype, transposed, stored, left, right)[0]
+    """Where no gradient is taken, as in decoding."""
+    operands, plain = (left.astype(dtype), right.astype(dtype)), functools.partial(_product, transposed=transposed)
+    if transposed and dtype == "bfloat16" and left.shape[:-1] in _TURNED_ROWS:
+        return jax.lax.platform_dependent(*operands, cpu=_weights_first, default=plain)
+    return plain(*operands)
+
+
+def _weights_first(left: jax.Array, right: jax.Array) -> jax.Array:
+    # Each layout is fixed: a transpose folded into this product or the next has no bfloat16 kernel.
+    return _row_major(_row_major(_product(right, _row_major(left.mT), False)).mT)
 
 
 def _forward(dtype: str, transposed: bool, stored: Any, left: jax.Array, right: jax.Array) -> tuple[jax.Array, Any]:
