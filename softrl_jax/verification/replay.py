@@ -19,7 +19,7 @@ def remember(
     def extended(entries: list[Any], marked: np.ndarray) -> list[Any]:
         # One step may renew at most a quarter, so that the buffer always spans several.
         chosen = rng.permutation(np.argwhere(marked))[: max(size // 8, 1)]
-        new = [[cases[n].prompt, cases[n].response, cases[n].items[k].text] for n, k in chosen]
+        new = [[cases[n].prompt, cases[n].response, cases[n].items[k].text] for n, k in chosen.tolist()]
         return (entries + new)[-max(size // 2, 1) :]
 
     return {"yes": extended(buffer.get("yes", []), yes), "no": extended(buffer.get("no", []), no)}
