@@ -48,7 +48,7 @@ class Testbed:
             rng, prompts = random.Random(seed), words.generate(sft.batch_size, seed)
             replies = [words.demonstration(constraints, self.obedience, rng) for _, constraints in prompts]
             ids = lm.chat.encode_plain([text for text, _ in prompts]), lm.chat.encode_reply(replies)
-            return [imitation_term(lm.model, *ids)]
+            return [imitation_term(lm, *ids)]
 
         weights = build_sharded(lm.mesh, lm.model.random_variables, step_key(self.seed, "weights"))
         state = first_state(lm.mesh, sft.optimizer, weights)

@@ -6,6 +6,7 @@ import numpy as np
 
 from softrl_jax.errors import UserError
 from softrl_jax.models.config import LayerConfig, ModelConfig, gpt2
+from softrl_jax.runtime.weights import LAYERS
 
 CLASSES = {
     "cohere2": "Cohere2ForCausalLM",
@@ -145,11 +146,16 @@ _GPT2_NAMES = dict.fromkeys(_FUSED, "attn.c_attn") | {
 }
 
 
-def source_of(family: str, path: tuple[str, ...]) -> Source:
+def sources_of(family: str, path: tuple[str, ...], shape: tuple[int, ...]) -> list[Source]:
+    """One for each layer of a block's array, and one for any other array."""
+    return [source_of(family, path, index) for index in range(shape[0] if path[0] == LAYERS else 1)]
+
+
+def source_of(family: str, path: tuple[str, ...], index: int = 0) -> Source:
     names = {"gpt2": _GPT2_NAMES, "gemma3_text": _GEMMA_NAMES}.get(family, _NAMES)
-    if not path[0].startswith("layer_"):
+    if path[0] != LAYERS:
         return Source(f"{names[path[0]]}.{path[1] if path[1:] else 'weight'}")
-    index, (module, leaf) = path[0].removeprefix("layer_"), path[1:]
+    module, leaf = path[1:]
     if family != "gpt2":
         return Source(f"model.layers.{index}.{names[module]}.{leaf}")
     return Source(

@@ -1,7 +1,7 @@
 """Trunk-and-branch attention: a prefix is computed once, and many continuations attend to it.
 
 Shapes: B trunks of P tokens, each with G branch rows of T tokens; H key-value heads of size D, R query heads to each.
-The decoder sees one flat sequence for each trunk. A layout, `Tree` or `Step`, says who attends to whom.
+The decoder sees one flat sequence for each trunk. A layout, such as a `Tree`, says who attends to whom.
 """
 
 from typing import NamedTuple
@@ -16,6 +16,7 @@ from softrl_jax.runtime import workarounds
 PAD = -1  # Padding is not a token id, so no tokenizer's pad or EOS id can be mistaken for it.
 
 Array = jax.Array | np.ndarray  # Batches are built on the host, then placed on the devices.
+Reach = jax.Array | int | None  # The positions that a query sees, its own included. None: all of them.
 
 
 class Span(NamedTuple):
@@ -37,6 +38,12 @@ class Cache(NamedTuple):
     trunk_values: jax.Array
     branch_keys: jax.Array  # [B, H, G, T, D]
     branch_values: jax.Array
+
+    def extended(self, tokens: int) -> "Cache":
+        """With space for that many more in each branch."""
+        padding = [(0, 0)] * (self.branch_keys.ndim - 2) + [(0, tokens), (0, 0)]
+        keys, values = jnp.pad(self.branch_keys, padding), jnp.pad(self.branch_values, padding)
+        return self._replace(branch_keys=keys, branch_values=values)
 
 
 class Tree(NamedTuple):
@@ -78,7 +85,7 @@ class Tree(NamedTuple):
         return Cache(*trunk, *branches)
 
     def attend(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, cache: Cache | None, window: int | None, with_trunk: bool
+        self, q: jax.Array, k: jax.Array, v: jax.Array, cache: Cache | None, window: Reach, with_trunk: bool
     ) -> tuple[jax.Array, Cache]:
         """q [B, N, H, R, D] and k, v [B, N, H, D] -> [B, N, H, R, D], with N = P + G·T; G·T alone without the trunk."""
         length = self.trunk.ids.shape[1]
@@ -110,7 +117,7 @@ class Step(NamedTuple):
         return x
 
     def attend(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, cache: Cache | None, window: int | None, with_trunk: bool
+        self, q: jax.Array, k: jax.Array, v: jax.Array, cache: Cache | None, window: Reach, with_trunk: bool
     ) -> tuple[jax.Array, Cache]:
         """As `Tree.attend`, with N = G."""
         assert cache is not None, "a step continues from a cache"
@@ -122,11 +129,46 @@ class Step(NamedTuple):
         return _attend_branches(q, cache, self.token, self.trunk, self.branches, window), cache
 
 
-Layout = Tree | Step
+class Packed(NamedTuple):
+    """A `Tree` without its padding: only attention sees the tree, and everything else sees N real tokens.
+
+    A trunk that the tree holds several times is there once. Each of S shards of the batch has B of the tree's trunks.
+    """
+
+    first: Span  # [S, M]: all the branches' tokens, and as many of the trunks' as fill it.
+    rest: Span  # [S, N - M]
+    tree: Tree  # Of S·B trunks.
+    tokens_at: Array  # [S·B, P + G·T]: which of its shard's N tokens is at each of the tree's places.
+    places: Array  # [S, N]: a place of each token, among its shard's B·(P + G·T).
+
+    def flat(self) -> Span:
+        return Span(*(jnp.concatenate(parts, 1) for parts in zip(self.first, self.rest, strict=True)))
+
+    def branch_part(self, x: jax.Array) -> jax.Array:
+        return x[:, : self.first.ids.shape[1]]
+
+    def in_tree(self, x: jax.Array) -> jax.Array:
+        """[S, N, ...] -> [S·B, P + G·T, ...]."""
+        # In float32, so that the gradients of a repeated trunk are summed in float32.
+        spread = take_tokens(x.astype(jnp.float32), self.tokens_at.reshape(len(x), -1)).astype(x.dtype)
+        return spread.reshape(*self.tokens_at.shape, *x.shape[2:])
+
+    def from_tree(self, x: jax.Array, with_trunk: bool) -> jax.Array:
+        """[S·B, P + G·T, ...] -> [S, N, ...], or without the trunk [S·B, G·T, ...] -> [S, M, ...]."""
+        places = self.places
+        if not with_trunk:
+            trunk, place = jnp.divmod(self.branch_part(jnp.asarray(places)), self.tokens_at.shape[1])
+            places = trunk * x.shape[1] + jnp.maximum(place - self.tree.trunk.ids.shape[1], 0)
+        return take_tokens(x.reshape(len(places), -1, *x.shape[2:]), places)
+
+
+def take_tokens(x: jax.Array, indices: Array) -> jax.Array:
+    """x [S, N, ...] at each shard's own indices [S, ...]."""
+    return jax.vmap(lambda tokens, wanted: tokens.at[wanted].get(mode="promise_in_bounds"))(x, indices)
 
 
 def _attend_branches(
-    q: jax.Array, cache: Cache, queries: Span, trunk: Span, branches: Span, window: int | None
+    q: jax.Array, cache: Cache, queries: Span, trunk: Span, branches: Span, window: Reach
 ) -> jax.Array:
     """q [B, H, G, R, T, D] -> [B, G·T, H, R, D], by one softmax over trunk and branch, so gradients are exact."""
     dtype = q.dtype.name
@@ -141,7 +183,7 @@ def _attend_branches(
     )
 
 
-def _visible(queries: Span, keys: Span, window: int | None, shared: bool = False) -> jax.Array:
+def _visible(queries: Span, keys: Span, window: Reach, shared: bool = False) -> jax.Array:
     """[B, G, queries, keys]. Shared keys are visible from every segment."""
     distance = queries.positions[..., :, None] - keys.positions[..., None, :]
     visible = (distance >= 0) & (keys.segments[..., None, :] > 0)

@@ -43,6 +43,11 @@ class ModelConfig:
     logit_scale: float = 1.0
     tied_head: bool = True
 
+    @property
+    def kinds(self) -> tuple[LayerConfig, ...]:
+        """The distinct layers."""
+        return tuple(dict.fromkeys(self.layers))
+
 
 def gpt2(vocab_size: int, layers: int, width: int, heads: int, max_length: int, **changes: Any) -> ModelConfig:
     """GPT-2's architecture at a given size."""

@@ -1,168 +1,31 @@
-"""The decoder: GPT-2, Llama, Qwen, Gemma and Cohere are settings of one Flax module.
-
-Matrices are stored [out, in]. Their products run in `dtype`; the residual stream, norms and softmax are float32.
-There is no dropout.
-"""
+"""The decoder: every supported family is a setting of one Flax module."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from softrl_jax.models.attention import Array, Cache, Layout, Tree
-from softrl_jax.models.config import LayerConfig, ModelConfig
-from softrl_jax.models.fused.switch import Attention
+from softrl_jax.models import layers
+from softrl_jax.models.attention import Array, Tree
+from softrl_jax.models.block import Block, BlockInputs, Norm, Rotation, normal
+from softrl_jax.models.config import ModelConfig
+from softrl_jax.models.fused.switch import AnyCache, Attention, Layout
+from softrl_jax.models.paged import Pool
 from softrl_jax.models.precision import matmul
-from softrl_jax.runtime import workarounds
+from softrl_jax.runtime.weights import LAYERS
 
-Collection = dict[str, Any]  # Arrays, nested by module.
+Collection = dict[str, Any]  # Arrays, nested by module. Those under "layers" have a first axis of layers.
 Variables = dict[str, Any]  # Collections by name: "params", and "lora" where there is an adapter.
-ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
-    "silu": jax.nn.silu,
-    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
-}
-_normal = nn.initializers.normal(0.02)
+Caches = Any  # A `Pool`, or each layer's `Cache` as `layers.over_layers` returns them.
 
 
-class Linear(nn.Module):
-    features: int
-    bias: bool
-    dtype: str
-
-    @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
-        project = functools.partial(matmul, dtype=self.dtype, transposed=True)
-        y = project(x, self.param("weight", _normal, (self.features, x.shape[-1])))
-        if self.has_variable("lora", "a"):
-            y += project(project(x, self.get_variable("lora", "a")), self.get_variable("lora", "b"))
-        if self.bias:
-            y += self.param("bias", nn.initializers.zeros, (self.features,))
-        return y
-
-
-class Norm(nn.Module):
-    config: ModelConfig
-
-    @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
-        config = self.config
-        shape = x.shape[-1:]
-        if config.centred_norm:
-            x -= x.mean(-1, keepdims=True)
-        x *= jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + config.norm_eps)
-        x *= self.param("weight", nn.initializers.constant(1 - config.norm_offset), shape) + config.norm_offset
-        if config.norm_bias:
-            x += self.param("bias", nn.initializers.zeros, shape)
-        return x
-
-
-class Rotation(NamedTuple):
-    """Rotary positions: each pair of a head's channels (x, y) becomes (x cos - y sin, y cos + x sin)."""
-
-    cos: jax.Array  # [B, N, 1, 1, D/2]
-    signed_sin: jax.Array  # [B, N, 1, 2, D/2]: -sin, then sin.
-
-    @classmethod
-    def at(cls, positions: Array, frequencies: Sequence[float]) -> "Rotation":
-        """For positions [B, N] and D/2 frequencies."""
-        angles = positions[..., None, None, None] * jnp.asarray(frequencies)
-        cos, sin = workarounds.cos_and_sin(angles)
-        return cls(cos, sin * jnp.array([[-1], [1]]))
-
-
-def rotate(x: jax.Array, rotation: Rotation, interleaved: bool) -> jax.Array:
-    """x [B, N, heads, D], rotated. A pair is two neighbouring channels if `interleaved`, or else one of each half."""
-    # Queries and keys are reordered alike, so interleaved channels need not be put back.
-    pairs = x.reshape(*x.shape[:-1], -1, 2).mT if interleaved else x.reshape(*x.shape[:-1], 2, -1)
-    return (pairs * rotation.cos + pairs[..., ::-1, :] * rotation.signed_sin).reshape(x.shape)
-
-
-class BlockInputs(NamedTuple):
-    x: jax.Array  # [B, N, width]: the residual stream.
-    layout: Layout
-    rotation: Rotation | None
-    cache: Cache | None
-
-
-class Block(nn.Module):
-    config: ModelConfig
-    layer: LayerConfig
-    dtype: str
-    attend: Attention
-    last: bool  # Nothing reads the last block's trunk outputs, so they are not computed.
-
-    @nn.compact
-    def __call__(
-        self, x: jax.Array, layout: Layout, rotation: Rotation | None, cache: Cache | None
-    ) -> tuple[jax.Array, Cache]:
-        config = self.config
-        normed = Norm(config, name="attention_norm")(x)
-        attended, cache = self._attention(normed, layout, rotation, cache)
-        if self.last:
-            x = layout.branch_part(x)
-            normed = layout.branch_part(normed)
-        if config.output_norms:
-            attended = Norm(config, name="attention_output_norm")(attended)
-        x += attended
-
-        if not config.parallel_block:
-            normed = Norm(config, name="mlp_norm")(x)
-        mixed = self._mlp(normed)
-        if config.output_norms:
-            mixed = Norm(config, name="mlp_output_norm")(mixed)
-        return x + mixed, cache
-
-    @nn.nowrap
-    def _attention(
-        self, x: jax.Array, layout: Layout, rotation: Rotation | None, cache: Cache | None
-    ) -> tuple[jax.Array, Cache]:
-        config = self.config
-
-        def project(name: str, heads: int) -> jax.Array:
-            """[B, N, heads, D]."""
-            projected = Linear(heads * config.head_dim, config.qkv_bias, self.dtype, name=name)(x)
-            return projected.reshape(*x.shape[:2], heads, config.head_dim)
-
-        q = project("query", config.heads)
-        k = project("key", config.kv_heads)
-        v = project("value", config.kv_heads)
-        if config.qk_norm:
-            q = Norm(config, name="query_norm")(q)
-            k = Norm(config, name="key_norm")(k)
-        if rotation is not None:
-            q = rotate(q, rotation, config.interleaved_rope)
-            k = rotate(k, rotation, config.interleaved_rope)
-        q = q.reshape(*k.shape[:3], -1, config.head_dim)  # Grouped by key-value head.
-        q *= config.query_scale or config.head_dim**-0.5
-        q, k, v = (part.astype(self.dtype) for part in (q, k, v))
-        out, cache = self.attend(layout, q, k, v, cache, self.layer.window, with_trunk=not self.last)
-        return Linear(config.width, config.out_bias, self.dtype, name="out")(out.reshape(*out.shape[:2], -1)), cache
-
-    @nn.nowrap
-    def _mlp(self, x: jax.Array) -> jax.Array:
-        config = self.config
-        linear = functools.partial(Linear, bias=config.mlp_bias, dtype=self.dtype)
-        names = ("gate", "up") if config.gated_mlp else ("up",)
-        inputs = [linear(config.mlp_width, name=name)(x).astype(self.dtype) for name in names]
-
-        @jax.checkpoint  # Only its narrow inputs are stored, which halves the memory of a backward pass.
-        def activate(first: jax.Array, factor: jax.Array | int = 1) -> jax.Array:
-            return ACTIVATIONS[config.activation](first.astype(jnp.float32)) * factor
-
-        return linear(config.width, name="down")(activate(*inputs))
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _run_block(block: Block, remat: bool, variables: Variables, inputs: BlockInputs) -> tuple[jax.Array, Cache]:
-    """Jitted, so that a deep model traces each kind of block once."""
-    apply = jax.checkpoint(block.apply) if remat else block.apply
-    return cast(tuple[jax.Array, Cache], apply(variables, *inputs))
-
-
-_init_block = jax.jit(Block.init, static_argnums=0)
+@functools.partial(jax.jit, static_argnums=0)
+def _run_block(block: Block, variables: Variables, inputs: BlockInputs) -> tuple[jax.Array, AnyCache]:
+    """Jitted, so that a block is traced once."""
+    return cast(tuple[jax.Array, AnyCache], block.apply(variables, inputs))
 
 
 class Decoder(nn.Module):
@@ -174,7 +37,7 @@ class Decoder(nn.Module):
     platform: str = "cpu"  # What the program is lowered for, as `fused.switch.platform_of` names it.
 
     @nn.compact
-    def __call__(self, layout: Layout, caches: Sequence[Cache] | None = None) -> tuple[jax.Array, list[Cache]]:
+    def __call__(self, layout: Layout, caches: Caches = None) -> tuple[jax.Array, Caches]:
         """The branches' final hidden states [B, G·T, width], and every layer's keys and values."""
         config = self.config
         tokens = layout.flat()
@@ -182,38 +45,66 @@ class Decoder(nn.Module):
         if config.learned_positions:
             x += self._look_up("position_embedding", config.max_length, tokens.positions)
         if not config.tied_head:
-            self.param("head", _normal, (config.vocab_size, config.width))
-        ropes = dict.fromkeys(layer.rope for layer in config.layers)
-        rotations = {rope: Rotation.at(tokens.positions, rope) if rope else None for rope in ropes}
-        attend = Attention(self.attention, self.platform, self.activation_sharding)
-        kept = []
-        for index, layer in enumerate(config.layers):
-            if self.activation_sharding is not None:
-                x = jax.lax.with_sharding_constraint(x, self.activation_sharding)
-            block = Block(config, layer, self.dtype, attend, last=index == len(config.layers) - 1, parent=None)
-            inputs = BlockInputs(x, layout, rotations[layer.rope], caches[index] if caches else None)
-            x, cache = _run_block(block, self.remat, self._block_variables(f"layer_{index}", block, inputs), inputs)
-            kept.append(cache)
-        return Norm(config, name="final_norm")(x), kept
+            self.param("head", normal, (config.vocab_size, config.width))
+        x, caches = self._blocks(x, layout, self._rotations(tokens.positions), caches)
+        return Norm(config, name="final_norm")(x), caches
 
     @nn.nowrap
-    def _block_variables(self, name: str, block: Block, inputs: BlockInputs) -> Variables:
+    def _blocks(
+        self, x: jax.Array, layout: Layout, rotations: Rotation | None, caches: Caches
+    ) -> tuple[jax.Array, Caches]:
+        config, attend = self.config, Attention(self.attention, self.platform, self.activation_sharding)
+
+        def inputs(x: jax.Array, kind: Any, cache: AnyCache) -> BlockInputs:
+            return BlockInputs(x, layout, jax.tree.map(lambda of_kinds: of_kinds[kind], rotations), kind, cache)
+
+        def run(carry: tuple[jax.Array, Pool | None], layer: Any, cache: AnyCache, last: bool) -> Any:
+            (x, pool), (variables, kind) = carry, layer
+            if self.activation_sharding is not None:
+                x = jax.lax.with_sharding_constraint(x, self.activation_sharding)
+            block = Block(config, self.dtype, attend, last, parent=None)
+            x, cache = _run_block(block, variables, inputs(x, kind, pool or cache))
+            return ((x, cache), None) if pool else ((x, None), cache)
+
         if self.is_initializing():
-            self.put_variable("params", name, _init_block(block, self.make_rng("params"), *inputs)["params"])
-        return {kind: self.get_variable(kind, name) for kind in ("params", "lora") if self.has_variable(kind, name)}
+            block = Block(config, self.dtype, attend, last=False, parent=None)
+            keys = jnp.stack([self.make_rng("params") for _ in config.layers])
+            self.put_variable("params", LAYERS, jax.vmap(block.init, (0, None))(keys, inputs(x, 0, None))["params"])
+        weights = {
+            name: self.get_variable(name, LAYERS) for name in ("params", "lora") if self.has_variable(name, LAYERS)
+        }
+        kinds = np.array([config.kinds.index(layer) for layer in config.layers], np.int32)
+        # A pool is one array for all the layers, so it is carried through them. Other caches are a layer's own.
+        pool, own = (caches, None) if isinstance(caches, Pool) else (None, caches)
+        (x, pool), own = layers.over_layers(run, (x, pool), (weights, kinds), own, self.remat, self.platform)
+        if not layers.is_shallow(len(kinds)):
+            x = layout.branch_part(x)
+        return x, pool.rewound() if pool else own
+
+    @nn.nowrap
+    def _rotations(self, positions: Array) -> Rotation | None:
+        """With a first axis of the kinds of layer. One with no rotary positions turns by 0."""
+        ropes = [kind.rope for kind in self.config.kinds]
+        if not any(ropes):
+            return None
+        still = (0.0,) * (self.config.head_dim // 2)
+        return jax.tree.map(lambda *parts: jnp.stack(parts), *(Rotation.at(positions, rope or still) for rope in ropes))
 
     @nn.nowrap
     def _look_up(self, name: str, count: int, ids: Array) -> jax.Array:
-        rows = jnp.take(self.param(name, _normal, (count, self.config.width)), ids, 0, mode="clip")
+        rows = jnp.take(self.param(name, normal, (count, self.config.width)), ids, 0, mode="clip")
         # Rounded, so that float32 weights and their `cast_matrices` copy are one and the same policy.
         bits = jnp.finfo(self.dtype)
         return jax.lax.reduce_precision(rows.astype(jnp.float32), bits.nexp, bits.nmant)
 
     @nn.nowrap
-    def hidden(
-        self, variables: Variables, layout: Layout, caches: Sequence[Cache] | None = None
-    ) -> tuple[jax.Array, list[Cache]]:
-        return cast(tuple[jax.Array, list[Cache]], self.apply(variables, layout, caches))
+    def hidden(self, variables: Variables, layout: Layout, caches: Caches = None) -> tuple[jax.Array, Caches]:
+        return cast(tuple[jax.Array, Caches], self.apply(variables, layout, caches))
+
+    @nn.nowrap
+    def for_decoding(self, variables: Variables) -> Variables:
+        """The same policy for `hidden`, for many calls that take no gradient."""
+        return {name: own | {LAYERS: layers.sliceable(own[LAYERS], self.platform)} for name, own in variables.items()}
 
     @nn.nowrap
     def logits(self, variables: Variables, hidden: jax.Array, only: jax.Array | None = None) -> jax.Array:

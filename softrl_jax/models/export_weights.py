@@ -1,5 +1,6 @@
 """Writing weights as safetensors files. A host holds one file's worth at a time."""
 
+import functools
 import logging
 import zlib
 from collections import Counter, defaultdict
@@ -20,6 +21,7 @@ from softrl_jax.models.decoder import Collection, Variables
 from softrl_jax.models.stored import DTYPES, StoredTensor
 from softrl_jax.runtime.hosts import on_first_host
 from softrl_jax.runtime.mesh import to_host
+from softrl_jax.runtime.weights import LAYERS
 
 _SHARD_BYTES = 2**30
 _DROPPED_BITS = {"bfloat16": 16, "float16": 13}  # Of float32's mantissa.
@@ -31,6 +33,7 @@ class _Piece(NamedTuple):
     """One of our arrays. A stored tensor is one piece, or three where GPT-2 fuses them."""
 
     source: architectures.Source
+    layer: int | None  # Its place in `weight` and `adapter`, where those are stacked.
     size: int
     weight: Any  # None where it is the stored one.
     adapter: Collection  # Empty if it has none.
@@ -75,8 +78,10 @@ def write_weights(
 
     params, tensors = flatten_dict(variables.get("params", {})), defaultdict(list)
     for path, leaf in flatten_dict(shapes).items():
-        source = architectures.source_of(family, path)
-        tensors[source.name].append(_Piece(source, leaf.size, params.get(path), lora.adapter_of(variables, path)))
+        sources = architectures.sources_of(family, path, leaf.shape)
+        for index, source in enumerate(sources):
+            layer, size = index if path[0] == LAYERS else None, leaf.size // len(sources)
+            tensors[source.name].append(_Piece(source, layer, size, params.get(path), lora.adapter_of(variables, path)))
     dtypes = {name: dtype or (DTYPES[stored[name].kind] if name in stored else "float32") for name in tensors}
     sizes = {name: sum(piece.size for piece in pieces) for name, pieces in tensors.items()}
     plan = split_state_dict_into_shards_factory(
@@ -100,9 +105,15 @@ def _shard_bytes(stored: Mapping[str, StoredTensor]) -> int:
     return min(_SHARD_BYTES, max(path.stat().st_size for path in files)) if len(files) > 1 else _SHARD_BYTES
 
 
+@jax.jit
+def _layer_of(stacked: jax.Array, index: int) -> jax.Array:
+    return stacked[index]
+
+
 def _fetched(piece: _Piece) -> _Piece:
     # Through a copy, since an array on an accelerator keeps the host's copy of itself for as long as it lives.
-    weight, adapter = to_host(jax.tree.map(jnp.copy, (piece.weight, piece.adapter)))
+    copy = jnp.copy if piece.layer is None else functools.partial(_layer_of, index=piece.layer)
+    weight, adapter = to_host(jax.tree.map(copy, (piece.weight, piece.adapter)))
     return piece._replace(weight=weight, adapter=adapter)
 
 

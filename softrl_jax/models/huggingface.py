@@ -24,7 +24,9 @@ from softrl_jax.runtime import buckets
 from softrl_jax.runtime.cache import cache_folder
 from softrl_jax.runtime.hosts import on_first_host
 from softrl_jax.runtime.mesh import Mesh, weight_shardings
+from softrl_jax.runtime.weights import LAYERS
 
+Reader = Callable[..., np.ndarray]  # From a range along each axis to the values there.
 _WEIGHTS, _INDEX, _HEAD = "model.safetensors", "model.safetensors.index.json", "lm_head.weight"
 _DERIVED = re.compile(r"\.attn\.(masked_)?bias$|\.inv_freq$|^lm_head\.weight$")  # Buffers, and a tied head's copy.
 _VOCABULARIES = ["tokenizer.json", "tokenizer.model", "vocab.json"]
@@ -132,12 +134,14 @@ class Pretrained:
         """The weights, with matrices in `dtype`. A host reads only what its devices hold, one tensor at a time."""
         tensors, shapes = self._tensors(), flatten_dict(self._shapes)
         shardings, params = flatten_dict(weight_shardings(mesh, self._shapes)), {}
-        sources = {path: architectures.source_of(self.config.model_type, path) for path in shapes}
-        self._require_same_names({source.name for source in sources.values()}, tensors.keys())
+        sources = {path: architectures.sources_of(self.config.model_type, path, x.shape) for path, x in shapes.items()}
+        self._require_same_names({source.name for each in sources.values() for source in each}, tensors.keys())
         # The largest first, while there is the most room for its passing copy.
         for path, leaf in sorted(shapes.items(), key=lambda item: -item[1].size):
-            source = sources[path]
-            read = _reader(tensors[source.name], source, leaf.shape, dtype if leaf.ndim > 1 else "float32")
+            shape = leaf.shape[1:] if path[0] == LAYERS else leaf.shape
+            kind = dtype if len(shape) > 1 else "float32"
+            readers = [_reader(tensors[source.name], source, shape, kind) for source in sources[path]]
+            read = _shared(_stacked(readers) if path[0] == LAYERS else readers[0], leaf.shape)
             params[path] = jax.make_array_from_callback(leaf.shape, shardings[path], read).block_until_ready()
         return {"params": unflatten_dict({path: params[path] for path in shapes})}
 
@@ -236,10 +240,7 @@ def _line(error: Exception) -> str:
     return " ".join(str(error).split())[:200]
 
 
-def _reader(
-    tensor: StoredTensor, source: architectures.Source, shape: tuple[int, ...], dtype: str
-) -> Callable[[Any], np.ndarray]:
-    """From an index into our array to its values. Devices that hold the same slice share one reading."""
+def _reader(tensor: StoredTensor, source: architectures.Source, shape: tuple[int, ...], dtype: str) -> Reader:
     if tensor.kind not in DTYPES:
         raise UserError(f"the weight {source.name} is stored as {tensor.kind}; quantised models are not supported")
     stored = tensor.shape[::-1] if source.transposed else tensor.shape
@@ -248,9 +249,18 @@ def _reader(
         raise UserError(f"the weight {source.name} has shape {stored}, but the config implies {implied}")
     offset = (source.third or 0) * shape[0]
 
-    @functools.cache
     def read(rows: range, *others: range) -> np.ndarray:
         index = slice(offset + rows.start, offset + rows.stop), *(slice(x.start, x.stop) for x in others)
         return tensor.read(index[::-1], dtype).T if source.transposed else tensor.read(index, dtype)
 
+    return read
+
+
+def _stacked(readers: list[Reader]) -> Reader:
+    return lambda layers, *within: np.stack([readers[layer](*within) for layer in layers])
+
+
+def _shared(reader: Reader, shape: tuple[int, ...]) -> Callable[[Any], np.ndarray]:
+    """From an index into an array to its values. Devices that hold the same slice share one reading."""
+    read = functools.cache(reader)
     return lambda index: read(*(range(size)[part] for size, part in zip(shape, index, strict=True)))

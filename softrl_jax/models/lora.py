@@ -6,16 +6,18 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from softrl_jax.models.decoder import Collection, Variables
+from softrl_jax.runtime.weights import LAYERS
 
 
 def new_adapter(params: Collection, rank: int, key: jax.Array) -> Collection:
     """An adapter that changes nothing yet. Its scale is 1, which is alpha = rank in the usual terms."""
     adapter = {}
     for index, (path, weight) in enumerate(sorted(flatten_dict(params).items())):
-        if path[0].startswith("layer_") and weight.ndim == 2:
-            outputs, inputs = weight.shape
-            adapter[*path[:-1], "a"] = jax.random.normal(jax.random.fold_in(key, index), (rank, inputs)) / inputs**0.5
-            adapter[*path[:-1], "b"] = jnp.zeros((outputs, rank))
+        if path[0] == LAYERS and weight.ndim == 3:
+            layers, outputs, inputs = weight.shape
+            noise = jax.random.normal(jax.random.fold_in(key, index), (layers, rank, inputs))
+            adapter[*path[:-1], "a"] = noise / inputs**0.5
+            adapter[*path[:-1], "b"] = jnp.zeros((layers, outputs, rank))
     return unflatten_dict(adapter)
 
 

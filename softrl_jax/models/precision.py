@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from softrl_jax.runtime import products
+from softrl_jax.runtime.weights import is_matrix
 
 Weights = TypeVar("Weights")  # Any pytree of arrays.
 
@@ -22,7 +23,7 @@ def matmul(left: jax.Array, right: jax.Array, dtype: str, transposed: bool = Fal
 
 def cast_matrices(variables: Weights, dtype: str) -> Weights:
     """A copy for inference: matrices in `dtype`, norms and biases as they are. It gives the same outputs."""
-    return jax.tree.map(lambda leaf: leaf.astype(dtype) if leaf.ndim > 1 else leaf, variables)
+    return jax.tree.map_with_path(lambda path, leaf: leaf.astype(dtype) if is_matrix(path, leaf) else leaf, variables)
 
 
 @functools.partial(jax.jit, static_argnums=1)

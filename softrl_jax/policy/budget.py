@@ -22,6 +22,7 @@ _USABLE = 0.9  # Of a device's memory. The runtime and fragmentation take the re
 _SAMPLING_WEIGHTS = 0.3  # The most of it that the sampler's copy of the weights may take.
 # A CPU is no faster on more tokens than these, or with more scratch, and its memory is shared with other programs.
 _CPU_UPDATE_TOKENS, _CPU_FORWARD_TOKENS, _CPU_SCRATCH = 8192, 32768, 3e9
+_CPU_WORTH_A_PROGRAM, _WORTH_A_PROGRAM = 2e10, 4e12  # Tokens times parameters: 0.1 s of an update, or so.
 
 
 class Shape(NamedTuple):
@@ -54,14 +55,14 @@ class Budget:
     def update_tokens(self) -> int:
         """In one pass of an update, or of the reference."""
         fitting = self._tokens(self.update_overhead, self.backward_bytes(self._dearest), _CPU_SCRATCH)
-        return self.memory.token_budget or (min(fitting, _CPU_UPDATE_TOKENS) if self._on_cpu else fitting)
+        return self.memory.token_budget or (min(fitting, _CPU_UPDATE_TOKENS) if self.on_cpu else fitting)
 
     @property
     def forward_tokens(self) -> int:
         """In one pass with no gradient: the sampler's over its prompts, or a direct verifier's."""
         # Half, as the sampler's cache is made while its first pass runs.
         fitting = self._tokens(self.sampling_weights, 2 * self.forward_bytes(self._dearest), _CPU_SCRATCH)
-        return min(fitting, _CPU_FORWARD_TOKENS) if self._on_cpu else fitting
+        return min(fitting, _CPU_FORWARD_TOKENS) if self.on_cpu else fitting
 
     @property
     def cache_tokens(self) -> int:
@@ -105,6 +106,10 @@ class Budget:
         heads = config.kv_heads // math.gcd(self.sampling_tensor, config.kv_heads)
         return 2 * len(config.layers) * heads * config.head_dim * self._width
 
+    def repays_a_program(self, tokens: int) -> bool:
+        """Whether sparing each step the work on these tokens is worth compiling one more shape for."""
+        return tokens * parameters(self.model.config) >= (_CPU_WORTH_A_PROGRAM if self.on_cpu else _WORTH_A_PROGRAM)
+
     def beside_sampler(self) -> Memory:
         """For a verifier of another model, which runs while this one's sampling weights are held."""
         return dataclasses.replace(self.memory, kept=self.memory.kept + self.sampling_weights)
@@ -114,7 +119,7 @@ class Budget:
         free = _USABLE * memory.accelerator.memory - memory.kept - overhead
         if memory.token_budget:  # Every kind of work gets the memory that the user allows an update.
             free = memory.token_budget * self.backward_bytes(self._dearest)
-        elif self._on_cpu:
+        elif self.on_cpu:
             free = min(free / 2, most_on_cpu)
         return max(int(free / token), 1)
 
@@ -132,7 +137,7 @@ class Budget:
     @property
     def _dearest(self) -> Shape:
         """A token costs the most in the longest sequence that attention is plain for. A CPU can go over its share."""
-        half = min(LONGEST_PLAIN // (4 if self._on_cpu else 1), self.model.config.max_length) // 2
+        half = min(LONGEST_PLAIN // (4 if self.on_cpu else 1), self.model.config.max_length) // 2
         return Shape(half, 1, half)
 
     @property
@@ -144,7 +149,7 @@ class Budget:
         return jnp.dtype(self.model.dtype).itemsize
 
     @property
-    def _on_cpu(self) -> bool:
+    def on_cpu(self) -> bool:
         return self.memory.accelerator.platform == "cpu"
 
 

@@ -42,28 +42,28 @@ def log_prob(logits: jax.Array, tokens: jax.Array) -> jax.Array:
     return jnp.take_along_axis(logits, tokens[..., None], -1)[..., 0] - jax.nn.logsumexp(logits, -1)
 
 
-def draw(
-    key: jax.Array, logits: jax.Array, sampling: Sampling, rows: jax.Array | None = None, batch_rows: int = 0
-) -> tuple[jax.Array, jax.Array]:
-    """A token [...] for logits [..., V], and its log-probability (0 when greedy).
-
-    Where these are the `rows` [...] of a larger batch, each gets the draw that it would get in the whole.
-    """
-
-    def categorical(key: jax.Array, log_weights: jax.Array) -> jax.Array:
-        if rows is None:
-            return jax.random.categorical(key, log_weights)
-        return (log_weights + jax.random.gumbel(key, (batch_rows, log_weights.shape[-1]))[rows]).argmax(-1)
-
+def draw(key: jax.Array, logits: jax.Array, sampling: Sampling) -> tuple[jax.Array, jax.Array]:
+    """A token [...] for logits [..., V], and its log-probability (0 when greedy)."""
     if sampling.greedy:
         return workarounds.argmax(logits), jnp.zeros(logits.shape[:-1])
     # Drawing a block, then a token within it, is exact and takes V/256 + 256 random numbers instead of V.
     blocks = _in_blocks(jax.nn.softmax(shape_logits(logits, sampling)))
     block_key, token_key = jax.random.split(key)
-    block = categorical(block_key, jnp.log(blocks.sum(-1)))
+    block = jax.random.categorical(block_key, jnp.log(blocks.sum(-1)))
     within = jnp.log(_pick(blocks, block))
-    offset = categorical(token_key, within)
+    offset = jax.random.categorical(token_key, within)
     return block * blocks.shape[-1] + offset, jnp.take_along_axis(within, offset[..., None], -1)[..., 0]
+
+
+def draw_by_row(
+    key: jax.Array, rows: ArrayLike, drawn: jax.Array, logits: jax.Array, sampling: Sampling
+) -> tuple[jax.Array, jax.Array]:
+    """`draw` for logits [S, N, V], keyed by each row's number and count of tokens [S, N], and so not by its slot."""
+
+    def of_row(row: jax.Array, count: jax.Array, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return draw(jax.random.fold_in(jax.random.fold_in(key, row), count), logits, sampling)
+
+    return jax.vmap(jax.vmap(of_row))(jnp.asarray(rows), drawn, logits)
 
 
 def _in_blocks(values: jax.Array) -> jax.Array:

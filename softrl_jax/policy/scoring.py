@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
-from softrl_jax.models.attention import PAD, Array, Tree
+from softrl_jax.models.attention import PAD, Array, Packed, Tree
 from softrl_jax.models.config import ModelConfig
 from softrl_jax.models.decoder import Decoder, Variables
 from softrl_jax.policy.distribution import Sampling, log_prob, shape_logits
@@ -20,8 +20,8 @@ _LEAST_LOGITS = 2**24  # 64 MB.
 class Sequences(NamedTuple):
     """Completions [B, G, T], laid out for one pass of the model."""
 
-    tree: Tree
-    targets: Array  # [B, N]: the token after each of a trunk's N branch tokens.
+    layout: Tree | Packed
+    targets: Array  # [B, N], or [shards, N] if packed: the token after each of the N that the model returns.
     slots: Array  # [B, G, T]: where each completion token is in `targets`, or PAD.
 
     @classmethod
@@ -36,11 +36,6 @@ class Sequences(NamedTuple):
         """[B, G, T], on the host or the devices as `slots` is."""
         return self.slots != PAD
 
-    @property
-    def trunk_tokens(self) -> int:
-        """In one trunk with its branches, padding included."""
-        return self.tree.trunk.ids.shape[1] + self.targets.shape[1]
-
 
 def logits_at_once(config: ModelConfig) -> int:
     """On each device. Each chunk adds to the head's gradient, so a large head is worth larger chunks."""
@@ -51,7 +46,7 @@ def log_probs(
     model: Decoder, variables: Variables, sequences: Sequences, sampling: Sampling, max_logits: int | None = None
 ) -> jax.Array:
     """[B, G, T] under the distribution that `sampling` draws from; 0 on padding."""
-    hidden, _ = model.hidden(variables, sequences.tree)
+    hidden, _ = model.hidden(variables, sequences.layout)
     targets = jnp.maximum(sequences.targets, 0)
     trunks = len(targets)
     sharding = model.activation_sharding

@@ -12,6 +12,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from softrl_jax.errors import UserError
+from softrl_jax.runtime.weights import is_stacked
 
 AXES = ("sweep", "data", "fsdp", "tensor")
 BATCH_AXES = ("data", "fsdp")
@@ -72,12 +73,15 @@ def weight_shardings(mesh: Mesh, tree: Any, stacked: bool = False) -> Any:
     """
 
     def sharding(path: Any, leaf: Any) -> NamedSharding:
-        shape, axes = leaf.shape[stacked:], list[str | None]()
+        leading: list[str | None] = ["sweep"] if stacked else []
+        if is_stacked(path):
+            leading.append(None)
+        shape, axes = leaf.shape[len(leading) :], list[str | None]()
         if len(shape) == 2:
             by_input = _SPLIT_BY_INPUT & {getattr(part, "key", None) for part in path}
             wanted = ("fsdp", "tensor") if by_input else ("tensor", "fsdp")
             axes = [None if size % mesh.shape[axis] else axis for size, axis in zip(shape, wanted, strict=True)]
-        return NamedSharding(mesh, PartitionSpec(*["sweep"] * stacked, *axes))
+        return NamedSharding(mesh, PartitionSpec(*leading, *axes))
 
     return jax.tree.map_with_path(sharding, tree)
 

@@ -46,14 +46,19 @@ def _write_slot(cache: jax.Array, new: jax.Array, slot: jax.Array) -> jax.Array:
     return jax.lax.dynamic_update_index_in_dim(cache, new, slot, 3)
 
 
-def _as_bits(x: jax.Array) -> jax.Array:
+def as_bits(x: Any) -> Any:
+    """To slice or write a part of a bfloat16 array, XLA converts the whole to float32. Raw bits it leaves alone."""
     return x.view(jnp.uint16) if x.dtype == jnp.bfloat16 else x
+
+
+def from_bits(x: Any) -> Any:
+    return x.view(jnp.bfloat16) if x.dtype == jnp.uint16 else x
 
 
 def _scatter_slot(cache: jax.Array, new: jax.Array, slot: jax.Array) -> jax.Array:
     """XLA fuses a slice's update into its reader, and then copies the cache twice. A scatter stays in place."""
     rows = jnp.arange(cache.shape[2])
-    written = _as_bits(cache).at[:, :, rows, slot].set(_as_bits(new), mode="promise_in_bounds")
+    written = as_bits(cache).at[:, :, rows, slot].set(as_bits(new), mode="promise_in_bounds")
     return written.view(cache.dtype)
 
 
@@ -61,17 +66,8 @@ write_slot = Workaround(_write_slot, _scatter_slot)  # Saves 14% of decoding 16 
 
 
 def _while_loop_on_bits(going_on: Callable[[Carry], jax.Array], step: Callable[[Carry], Carry], first: Carry) -> Carry:
-    """XLA would convert a whole bfloat16 cache to float32 and back at each write. Raw bits are written in place.
-
-    Saves 14% of decoding 16 rows, for one more copy of the cache while the loop runs.
-    """
-
-    def stored(carry: Carry) -> Carry:
-        return jax.tree.map(_as_bits, carry)
-
-    def readable(bits: Carry) -> Carry:
-        return jax.tree.map(lambda x, like: x.view(like.dtype), bits, first)
-
+    """Saves 14% of decoding, for one more copy of the cache while the loop runs."""
+    stored, readable = functools.partial(jax.tree.map, as_bits), functools.partial(jax.tree.map, from_bits)
     last = jax.lax.while_loop(
         lambda bits: going_on(readable(bits)), lambda bits: stored(step(readable(bits))), stored(first)
     )

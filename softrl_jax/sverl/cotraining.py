@@ -9,14 +9,15 @@ import jax
 import numpy as np
 
 from softrl_jax.objectives.checklist import Tally, at_least
-from softrl_jax.policy.padding import Widths, bucket, packed, pad_left
+from softrl_jax.policy.padding import Ids, Widths, bucket, pad_left
 from softrl_jax.policy.sampler import Completions, Prompts
+from softrl_jax.policy.scoring import Sequences
 from softrl_jax.sverl import replay
 from softrl_jax.sverl.objective import mean_weights, partition
 from softrl_jax.sverl.terms import PartitionPenalty, TracedPenalty, Traces, VerifierLoss, direct_term
 from softrl_jax.training.keys import step_seed
 from softrl_jax.training.learner import Learner
-from softrl_jax.training.passes import PackedGroups, PassLoss, Term
+from softrl_jax.training.passes import PassLoss, Term, in_passes
 from softrl_jax.training.text_steps import grpo_term
 from softrl_jax.verifiers.gold import Gold, balanced_weights
 from softrl_jax.verifiers.interface import Case, item_mask, item_weights
@@ -45,7 +46,7 @@ class Weighted(NamedTuple):
 
 
 class _FreshTraces(NamedTuple):
-    prompts: Prompts
+    questions: list[Ids]
     traces: Completions  # [N, J, T]
     matches: np.ndarray  # [N, J]: 1 where the trace's verdict is its context's label.
 
@@ -120,18 +121,20 @@ class CoTraining:
             return self._direct(VerifierLoss(verifier.lm.model, verifier.yes_no), verifier, part)
         fresh = self._traces(verifier, part, rng)
         learner = replace(self.learner, sampling=verifier.sampling, max_new_tokens=verifier.judge.max_new_tokens)
-        groups = PackedGroups.of(fresh.prompts, fresh.traces.ids, verifier.lm.budget.update_tokens)
-        return grpo_term(learner, groups, fresh.traces, fresh.matches)
+        return grpo_term(verifier.lm, learner, fresh.questions, fresh.traces, fresh.matches)
 
     def _partition_term(self, verifier: LocalVerifier, part: Weighted, rng: np.random.Generator) -> Term:
         model, penalty = verifier.lm.model, self.settings.penalty
         if verifier.judge.direct:
             return self._direct(PartitionPenalty(model, verifier.yes_no, penalty), verifier, part)
         fresh = self._traces(verifier, part, rng)
-        sequences = packed(fresh.prompts, fresh.traces.ids)
+        # Not in bins, as this loss compares the traces of a context with each other.
+        width = bucket(max(map(len, fresh.questions)), sum(self.widths))
+        prompts = Prompts.repeated(pad_left(fresh.questions, len(fresh.questions), width), verifier.judge.votes)
+        sequences = Sequences.unpacked(prompts, fresh.traces.ids)
         weights = np.full(len(fresh.matches), part.weights.sum() / len(fresh.matches), np.float32)
-        batch = Traces(sequences, fresh.matches, weights)
-        return Term(TracedPenalty(model, verifier.sampling, penalty), batch, sequences.trunk_tokens)
+        passes = in_passes(verifier.lm, Traces(sequences, fresh.matches, weights), width + fresh.traces.ids[0].size)
+        return Term(TracedPenalty(model, verifier.sampling, penalty), passes)
 
     def _direct(self, loss: PassLoss, verifier: LocalVerifier, part: Weighted) -> Term:
         return direct_term(loss, verifier, *part, (self.settings.batch_size, self.longest_checklist), self.widths)
@@ -142,8 +145,6 @@ class CoTraining:
         questions = [ids for family in verifier.contexts(part.gold.cases) for ids in family]
         chosen = rng.choice(len(questions), self.settings.batch_size, p=part.weights[known] / total if total else None)
         rows = [questions[index] for index in chosen]
-        width = bucket(max(map(len, rows)), sum(self.widths))
-        prompts = Prompts.repeated(pad_left(rows, len(rows), width), verifier.judge.votes)
-        traces = verifier.trace(prompts, jax.random.key(int(rng.integers(2**31))))
+        traces = verifier.trace(rows, jax.random.key(int(rng.integers(2**31))))
         verdicts = np.array([verifier.read(question, ids) for question, ids in zip(rows, traces.ids, strict=True)])
-        return _FreshTraces(prompts, traces, (verdicts == part.gold.labels[known][chosen, None]).astype(np.float32))
+        return _FreshTraces(rows, traces, (verdicts == part.gold.labels[known][chosen, None]).astype(np.float32))

@@ -14,7 +14,7 @@ from softrl_jax.policy.sampler import Prompts
 from softrl_jax.policy.scoring import Sequences, log_probs, yes_logits
 from softrl_jax.sverl import objective
 from softrl_jax.training.optimizer import Metrics
-from softrl_jax.training.passes import PassLoss, Term
+from softrl_jax.training.passes import PassLoss, Term, in_passes
 from softrl_jax.verifiers.gold import Gold
 from softrl_jax.verifiers.local_verifier import LocalVerifier
 
@@ -92,4 +92,5 @@ def direct_term(
         return np.pad(np.nan_to_num(values), padding).astype(np.float32)
 
     prompts = forked(verifier.contexts(gold.cases), *shape, least)
-    return Term(loss, Contexts(prompts, padded(weights), padded(gold.labels)), prompts.trunk_tokens)
+    batch = Contexts(prompts, padded(weights), padded(gold.labels))
+    return Term(loss, in_passes(verifier.lm, batch, prompts.trunk_tokens))

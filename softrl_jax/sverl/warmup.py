@@ -15,7 +15,7 @@ from softrl_jax.policy.loading import language_model
 from softrl_jax.rewards.base import Scorer, Setup
 from softrl_jax.rewards.checklist import ChecklistReward
 from softrl_jax.runtime.digests import digest_of_files
-from softrl_jax.sverl.terms import WIDTH_SAMPLE, VerifierLoss, direct_term, usual_widths
+from softrl_jax.sverl.terms import VerifierLoss, direct_term, usual_widths
 from softrl_jax.training import reuse
 from softrl_jax.training.batches import shuffled_batches
 from softrl_jax.training.keys import step_seed
@@ -99,13 +99,7 @@ class _WarmupBatches:
             shared,
         )
         self._indices = shuffled_batches(len(gold.cases), settings.batch_size, step_seed(seed, "warmup"))
-        self._widths, sample = usual_widths(verifier, gold), gold.cases[:WIDTH_SAMPLE]
-        longest_prompt = max(map(len, self._chat.encode_plain([case.prompt for case in sample])))
-        longest_reply = max(map(len, self._chat.encode_reply([case.response for case in sample])))
-        self._imitated_widths = (
-            longest_prompt if verifier.judge.direct else sum(self._widths),
-            longest_reply if shared else 2,
-        )
+        self._widths = usual_widths(verifier, gold)
 
     def at(self, step: int) -> list[Term]:
         verifier, lm = self._verifier, self._verifier.lm
@@ -126,5 +120,5 @@ class _WarmupBatches:
             replies += responses
             shares += [1 / sum(map(len, responses))] * len(responses)
         if prompts:
-            terms.append(imitation_term(lm.model, prompts, replies, shares, self._imitated_widths))
+            terms.append(imitation_term(lm, prompts, replies, shares))
         return terms

@@ -16,6 +16,7 @@ from softrl_jax.models.decoder import Variables
 from softrl_jax.runtime import buckets
 from softrl_jax.runtime.hosts import on_first_host
 from softrl_jax.runtime.mesh import to_host
+from softrl_jax.training import unstacked
 from softrl_jax.training.optimizer import State
 
 KEPT = 2  # The one before the newest is there in case the newest is damaged.
@@ -58,6 +59,11 @@ def _parts(state: State) -> dict[str, Any]:
     return {name: {"tree": part} for name, part in state._asdict().items() if part is not None}
 
 
+def _load(path: epath.Path, abstract: State) -> State:
+    loaded = ocp.load_checkpointables(path, _parts(abstract))
+    return abstract._replace(**{name: loaded[name]["tree"] for name in _parts(abstract)})
+
+
 class Checkpoints:
     """One phase's checkpoints. Every process calls each method."""
 
@@ -75,7 +81,7 @@ class Checkpoints:
 
     def save(self, step: int, state: State, memory: dict[str, Any]) -> None:
         # One string, or Orbax would store each of its values as an array.
-        host = {"step": step, "json": json.dumps({"checksums": _checksums(state), "memory": memory})}
+        host = {"step": step, "json": json.dumps({"checksums": _checksums(state), "memory": memory, "stacked": True})}
         try:
             ocp.save_checkpointables(self.folder / str(step), {**_parts(state), "host": host}, overwrite=True)
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
@@ -108,9 +114,12 @@ class Checkpoints:
         damaged: dict[int, Exception] = {}
         for step in self.steps():
             try:
-                loaded = ocp.load_checkpointables(self.folder / str(step), {**_parts(abstract), "host": None})
-                state = like._replace(**{name: loaded[name]["tree"] for name in _parts(like)})
-                host = json.loads(loaded["host"]["json"])
+                path = self.folder / str(step)
+                host = json.loads(ocp.load_checkpointables(path, {"host": None})["host"]["json"])
+                if host.get("stacked"):
+                    state = _load(path, abstract)
+                else:
+                    state = unstacked.stacked_like(abstract, _load(path, unstacked.layer_by_layer(abstract)))
                 if not _checksums(state).items() <= host["checksums"].items():
                     raise ValueError("its checksum is wrong")
             except Exception as error:  # Damage surfaces as whatever the parser that meets it raises.

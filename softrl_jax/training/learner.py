@@ -52,6 +52,11 @@ class Learner:
     updates_per_batch: int = struct.field(pytree_node=False, default=1)
     policy_loss: PolicyLoss = struct.field(pytree_node=False, default=grpo_loss)
 
+    @property
+    def is_led_by_advantage(self) -> bool:
+        """Whether a completion with no advantage adds nothing to the gradient. For the host, where β is a number."""
+        return self.policy_loss is grpo_loss and not self.grpo.beta
+
     def update(self, state: State, fixed: Fixed, rollouts: Rollouts, step: Any) -> tuple[State, Metrics]:
         """One GRPO step on scored rollouts, within one program. Text, which has a token budget, uses `passes`."""
 

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from softrl_jax.models.decoder import Variables
 from softrl_jax.runtime import workarounds
+from softrl_jax.runtime.weights import is_matrix, is_stacked
 
 Batch = TypeVar("Batch")  # A pytree whose arrays share a first axis.
 Sums = TypeVar("Sums")
@@ -67,11 +68,11 @@ class Optimizer:
         # A number, not a schedule, for which Optax would add a count to the state.
         rate = self.rate_at(step)
         if self.name == "adamw":
-            return optax.adamw(rate, weight_decay=self.weight_decay, mask=_map_leaves(lambda _, leaf: leaf.ndim > 1))
+            return optax.adamw(rate, weight_decay=self.weight_decay, mask=_map_leaves(is_matrix))
 
         def dimensions(path: Any, leaf: jax.Array) -> Any:
-            in_block = leaf.ndim == 2 and "layer_" in jax.tree_util.keystr(path)
-            return optax.contrib.MuonDimensionNumbers(1, 0) if in_block else None
+            in_block = is_stacked(path) and is_matrix(path, leaf)
+            return optax.contrib.MuonDimensionNumbers(leaf.ndim - 1, leaf.ndim - 2) if in_block else None
 
         # `consistent_rms` sizes Muon's updates like Adam's, so one rate serves the matrices and the rest.
         return optax.contrib.muon(
@@ -107,8 +108,9 @@ def summed_gradients(loss: Loss, trainable: Variables, batch: object, micro_batc
     return sum_over_micro_batches(of_part, batch, micro_batches)
 
 
-def compiled_update(update: Callable[..., Any], state: Sums) -> jax.stages.Wrapped:
-    """Jits update(settings, state, ...), so that the state is changed in place and keeps its shardings."""
+def compiled_update(update: Callable[..., Any], state: Sums, in_place: bool = True) -> jax.stages.Wrapped:
+    """Jits update(settings, state, ...), so that what it returns first has the state's shardings."""
     shardings = jax.tree.map(lambda leaf: leaf.sharding, state)
     options = workarounds.update_options(jax.tree.leaves(shardings)[0])
-    return jax.jit(update, donate_argnums=1, out_shardings=(shardings, None), compiler_options=options)
+    donated = (1,) if in_place else ()
+    return jax.jit(update, donate_argnums=donated, out_shardings=(shardings, None), compiler_options=options)

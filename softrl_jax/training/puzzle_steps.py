@@ -12,11 +12,10 @@ from flax import struct
 
 from softrl_jax.models.attention import PAD
 from softrl_jax.models.decoder import Decoder, Variables
-from softrl_jax.models.precision import cast_matrices
 from softrl_jax.objectives.grpo import token_weights
 from softrl_jax.objectives.mixing import Mixture, bootstrapped_scales
 from softrl_jax.policy.distribution import Sampling
-from softrl_jax.policy.sampler import Completions, Prompts, Sampler
+from softrl_jax.policy.sampler import Completions, Prompts, sample
 from softrl_jax.policy.scoring import Sequences
 from softrl_jax.tasks import grid_answers, grid_rewards
 from softrl_jax.tasks.grid import GridTask, Puzzles
@@ -44,9 +43,8 @@ class PuzzlePolicy(NamedTuple):
     ) -> Completions:
         """Unconstrained answers [B, G, T], each as long as its puzzle needs."""
         wanted = jnp.repeat(batch.order >= 0, self.task.spelling.shape[-1], -1)[:, None]
-        sampler = Sampler(self.model, wanted.shape[-1])
         prompts = Prompts.repeated(batch.prompts, group_size)
-        completions = sampler.sample(cast_matrices(variables, self.model.dtype), prompts, sampling, key)
+        completions = sample(self.model, variables, prompts, wanted.shape[-1], sampling, key)
         return completions._replace(ids=jnp.where(wanted, completions.ids, PAD))
 
 

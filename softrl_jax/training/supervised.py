@@ -6,15 +6,17 @@ import jax
 import numpy as np
 from flax import struct
 
-from softrl_jax.models.attention import Array
+from softrl_jax.models.attention import PAD, Array
 from softrl_jax.models.decoder import Decoder, Variables
+from softrl_jax.policy.bins import in_bins
 from softrl_jax.policy.language_model import LanguageModel
-from softrl_jax.policy.padding import NARROWEST, Ids, Widths, bucket, packed, pad_left, pad_right
-from softrl_jax.policy.sampler import Prompts
+from softrl_jax.policy.padding import Ids, bucket, doubled_to, pad_right
 from softrl_jax.policy.scoring import Sequences
 from softrl_jax.training.learner import imitation_loss
 from softrl_jax.training.optimizer import Metrics, Optimizer, State
 from softrl_jax.training.passes import PassLoss, Term, Updater
+
+_NARROWEST = 16  # Of the replies' rows.
 
 
 @struct.dataclass
@@ -26,18 +28,17 @@ class ImitationLoss(PassLoss):
 
 
 def imitation_term(
-    model: Decoder,
-    prompts: Sequence[Ids],
-    replies: Sequence[Ids],
-    weights: Sequence[float] | None = None,
-    least: Widths = NARROWEST,
+    lm: LanguageModel, prompts: Sequence[Ids], replies: Sequence[Ids], weights: Sequence[float] | None = None
 ) -> Term:
     """Cross-entropy on the replies: the mean over tokens, or with `weights` [N] the weighted sum over replies."""
     count = bucket(len(prompts), 1)
-    ids = pad_right(replies, count, bucket(max(map(len, replies)), least[1]))[:, None]
-    sequences = packed(Prompts.repeated(pad_left(prompts, count, bucket(max(map(len, prompts)), least[0])), 1), ids)
-    shares = 1 / sequences.mask.sum() if weights is None else np.pad(weights, (0, count - len(prompts)))[:, None, None]
-    return Term(ImitationLoss(model), (sequences, (sequences.mask * shares).astype(np.float32)), sequences.trunk_tokens)
+    ids = pad_right(replies, count, doubled_to(max(map(len, replies)), _NARROWEST))[:, None]
+    mask = ids != PAD
+    shares = 1 / mask.sum() if weights is None else np.pad(weights, (0, count - len(prompts)))[:, None, None]
+    passes = in_bins(lm.budget, prompts, ids)
+    return Term(
+        ImitationLoss(lm.model), [(x.sequences, x.arranged((mask * shares).astype(np.float32))) for x in passes]
+    )
 
 
 def supervised_steps(

@@ -1,8 +1,8 @@
 """The GRPO step for text: sample on the device, reward on the host, update on the device."""
 
-import functools
+import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -13,18 +13,20 @@ from flax import struct
 from softrl_jax.data.examples import Example
 from softrl_jax.models.attention import PAD
 from softrl_jax.models.decoder import Variables
+from softrl_jax.policy.bins import Pass, in_bins
 from softrl_jax.policy.chat import Reply
-from softrl_jax.policy.language_model import LanguageModel
-from softrl_jax.policy.padding import bucket, pad_left, pad_right
-from softrl_jax.policy.sampler import Completions, Prompts
+from softrl_jax.policy.language_model import Group, LanguageModel, in_order
+from softrl_jax.policy.padding import Ids
+from softrl_jax.policy.sampler import Completions
 from softrl_jax.policy.scoring import log_probs
 from softrl_jax.runtime.mesh import to_host
 from softrl_jax.training.keys import step_key
 from softrl_jax.training.learner import Fixed, Learner, Prepared, rollout_metrics
 from softrl_jax.training.optimizer import Metrics, State
-from softrl_jax.training.passes import PackedGroups, PassLoss, Term, Updater, in_passes
+from softrl_jax.training.passes import PassLoss, Term, Updater
 
 TRAINING = "grpo"
+Scored = Sequence[tuple[Pass, jax.Array | None]]  # Passes, with the log-probabilities that the reference gives them.
 _log_probs = jax.jit(log_probs, static_argnums=0)
 _weigh = jax.jit(Learner.weigh)
 _rollout_metrics = jax.jit(rollout_metrics)
@@ -77,22 +79,30 @@ class GrpoLoss(PassLoss):
 
 
 def grpo_term(
+    lm: LanguageModel,
     learner: Learner,
-    groups: PackedGroups,
+    prompts: Sequence[Ids],
     completions: Completions,
     rewards: np.ndarray,
-    reference_log_probs: np.ndarray | None = None,
+    reference: Scored | None = None,
     stale: bool = False,
 ) -> Term:
     """For completions [B, G, T]. `stale` ones came from earlier weights, so their ratio is to the sampler's."""
-    advantages, weights, shares = map(
-        groups.arranged, to_host(_weigh(learner, rewards.astype(np.float32), completions.ids != PAD))
-    )
-    sampled = groups.arranged(completions.log_probs)
-    batch = Prepared(
-        groups.sequences, sampled, advantages, weights, shares, sampled if stale else None, reference_log_probs
-    )
-    return Term(GrpoLoss(learner), batch, groups.sequences.trunk_tokens)
+    advantages, weights, shares = to_host(_weigh(learner, rewards.astype(np.float32), completions.ids != PAD))
+    if reference is None:
+        ids = completions.ids
+        if learner.is_led_by_advantage:  # The others' weights stay as they are, and so does the gradient.
+            ids = np.where(advantages[..., None] == 0, PAD, ids)
+            shares = np.where(ids == PAD, 0, shares)
+            shares /= shares.sum() or 1
+        reference = [(part, None) for part in in_bins(lm.budget, prompts, ids, learner.optimizer.micro_batches)]
+    batches = []
+    for part, reference_log_probs in reference:
+        sampled, weighed = part.arranged(completions.log_probs), map(part.arranged, (advantages, weights, shares))
+        batches.append(
+            Prepared(part.sequences, sampled, *weighed, sampled if stale else None, to_host(reference_log_probs))
+        )
+    return Term(GrpoLoss(learner), batches)
 
 
 def _unseen(samples: Samples, whole: bool) -> None:
@@ -108,12 +118,9 @@ class GroupSampler:
     examples: Sequence[Example]
     group_size: int
 
-    def prompts(self, indices: np.ndarray) -> Prompts:
-        ids = [self.examples[index].ids for index in indices]
-        return Prompts.repeated(pad_left(ids, len(ids), bucket(max(map(len, ids)), *self._widths)), self.group_size)
-
-    def samples(self, indices: np.ndarray, ids: np.ndarray, variables: Variables, step: int) -> Samples:
-        examples = [self.examples[index] for index in indices]
+    def samples(
+        self, examples: Sequence[Example], ids: Iterable[np.ndarray], variables: Variables, step: int
+    ) -> Samples:
         replies = [self.lm.chat.replies(example.ids, rows) for example, rows in zip(examples, ids, strict=True)]
         return Samples(examples, replies, variables, step)
 
@@ -125,20 +132,18 @@ class GroupSampler:
         key: jax.Array,
         preview: Callable[[Samples, bool], None] = _unseen,
     ) -> tuple[Completions, Samples]:
-        learner, parts, replies = self.learner, [], list[Sequence[Reply]]()
-        request = learner.max_new_tokens, learner.sampling, jax.random.fold_in(key, 0), learner.optimizer.micro_batches
-        for trunks, completions in self.lm.complete_in_parts(variables, self.prompts(indices), *request):
-            part = self.samples(indices[trunks], completions.ids, variables, step)
+        learner, examples = self.learner, [self.examples[index] for index in indices]
+        most_rows = math.ceil(len(examples) / learner.optimizer.micro_batches) * self.group_size
+        request = learner.max_new_tokens, learner.sampling, jax.random.fold_in(key, 0), self.group_size, most_rows
+        finished: list[Group] = []
+        replies: dict[int, Sequence[Reply]] = {}
+        for groups in self.lm.stream(variables, [example.ids for example in examples], *request):
+            places = [group.prompt for group in groups]
+            part = self.samples([examples[x] for x in places], (x.completions.ids for x in groups), variables, step)
             preview(part, False)
-            parts.append(completions)
-            replies += part.replies
-        return Completions.joined(parts), Samples([self.examples[index] for index in indices], replies, variables, step)
-
-    @functools.cached_property
-    def _widths(self) -> tuple[int, int]:
-        """The least and the most that prompts are padded to. Widths below the median would seldom repay compiling."""
-        lengths = [len(example.ids) for example in self.examples]
-        return max(int(np.median(lengths)), 2), max(*lengths, 2)
+            finished += groups
+            replies.update(zip(places, part.replies, strict=True))
+        return in_order(finished), Samples(examples, [replies[place] for place in sorted(replies)], variables, step)
 
 
 @dataclass
@@ -164,23 +169,24 @@ class TextStep:
         variables, indices = lm.for_sampling(self.fixed.frozen | state.trainable), self.indices_at(step)
         if stale := "ahead" in self.memory:
             completions = _from_lists(self.memory["ahead"], self.sampler.group_size, learner.max_new_tokens)
-            samples = self.sampler.samples(indices, completions.ids, variables, step)
+            samples = self.sampler.samples(
+                [self.sampler.examples[x] for x in indices], completions.ids, variables, step
+            )
             self.rewards.preview(samples, True)  # After a resume, the judge has yet to see them.
         else:
             completions, samples = self._sample(variables, step)
         ahead = self._sample(variables, step + 1)[0] if self.overlap else None
-        groups = PackedGroups.of(self.sampler.prompts(indices), completions.ids, lm.budget.update_tokens)
+        prompts = [example.ids for example in samples.examples]
         clock.append(time.perf_counter())
 
-        reference = self._reference_passes(groups)  # The device does this as the host judges.
+        reference = self._reference_passes(prompts, completions.ids)  # The device does this as the host judges.
         rewarded = self.rewards.reward(samples)
         finished = np.mean([reply.finished for _, reply in samples.pairs()])
         del variables, samples  # The update needs their memory.
         clock.append(time.perf_counter())
 
-        reference_log_probs = np.concatenate(to_host(reference))[: len(groups.sources)] if reference else None
         terms = [
-            grpo_term(learner, groups, completions, rewarded.rewards, reference_log_probs, stale),
+            grpo_term(lm, learner, prompts, completions, rewarded.rewards, reference, stale),
             *rewarded.side_terms,
         ]
         self._updater = self._updater or Updater(lm, learner.optimizer, self.fixed.frozen, state)
@@ -193,6 +199,9 @@ class TextStep:
             metrics["generator_loss"] = metrics["loss"] - side
         metrics |= _rollout_metrics(rewarded.rewards.astype(np.float32), (completions.ids != PAD).sum(-1))
         metrics |= dict(zip(("sampling_seconds", "judging_seconds", "updating_seconds"), np.diff(clock), strict=True))
+        # The update's figures are of the completions that it worked on, which may be none.
+        metrics = {"clipped": 0.0, "sampler_gap": 0.0} | metrics
+        metrics["entropy"] = -completions.log_probs[completions.ids != PAD].mean()
         missing = np.isnan(rewarded.rewards).mean()
         return state, metrics | rewarded.metrics | {"finished": finished, "missing_rewards": missing}
 
@@ -205,12 +214,12 @@ class TextStep:
             preview(samples, True)
         return completions, samples
 
-    def _reference_passes(self, groups: PackedGroups) -> list[jax.Array]:
+    def _reference_passes(self, prompts: Sequence[Ids], ids: np.ndarray) -> Scored | None:
         if self.fixed.reference is None:
-            return []
+            return None
         lm, learner, reference = self.sampler.lm, self.sampler.learner, self.fixed.frozen | self.fixed.reference
-        parts = in_passes(lm, groups.sequences, groups.sequences.trunk_tokens, learner.optimizer.micro_batches)
-        return [_log_probs(lm.model, reference, lm.place(part), learner.sampling) for part in parts]
+        passes = in_bins(lm.budget, prompts, ids, learner.optimizer.micro_batches)
+        return [(part, _log_probs(lm.model, reference, lm.place(part.sequences), learner.sampling)) for part in passes]
 
 
 def _as_lists(completions: Completions) -> list[list[list[Any]]]:
@@ -220,7 +229,5 @@ def _as_lists(completions: Completions) -> list[list[list[Any]]]:
 
 
 def _from_lists(rows: list[list[list[Any]]], group_size: int, width: int) -> Completions:
-    ids = pad_right([tokens for tokens, _ in rows], len(rows), width).reshape(-1, group_size, width)
-    sampled = np.zeros(ids.shape, np.float32)
-    sampled[ids != PAD] = np.concatenate([scores for _, scores in rows])
-    return Completions(ids, sampled)
+    padded = Completions.padded([ids for ids, _ in rows], [scores for _, scores in rows], width)
+    return Completions(*(x.reshape(-1, group_size, width) for x in padded))

@@ -70,8 +70,11 @@ class LocalVerifier:
     def sampling(self) -> Sampling:
         return Sampling(self.judge.temperature) if self.judge.temperature else Sampling(greedy=True)
 
-    def trace(self, prompts: Prompts, key: jax.Array) -> Completions:
-        return self.lm.complete(self.variables, prompts, self.judge.max_new_tokens, self.sampling, key)
+    def trace(self, questions: Sequence[Ids], key: jax.Array) -> Completions:
+        """[questions, J, T]."""
+        return self.lm.complete(
+            self.variables, questions, self.judge.max_new_tokens, self.sampling, key, self.judge.votes
+        )
 
     def read(self, question: Ids, traces: np.ndarray) -> list[int]:
         """The verdict in each of a question's traces [J, T]."""
@@ -82,7 +85,7 @@ class LocalVerifier:
         sampler, variables = self.lm.sampler, self.lm.for_sampling(self.variables)
         outputs = [
             _yes_logits(sampler.model, variables, sampler.place(prompts), self.yes_no)
-            for prompts in self._batches(families, order, per_doubling=4)
+            for prompts in self._batches(families, order)
         ]
         by_case = dict(zip(order, itertools.chain.from_iterable(to_host(outputs)), strict=False))
         logits = np.array(
@@ -99,32 +102,27 @@ class LocalVerifier:
         return Verdicts(by_item(cases, votes, INVALID), by_item(cases, expit(logits), np.nan))
 
     def _reasoned(self, cases: Sequence[Case], families: Sequence[Family], order: list[int], seed: int) -> Verdicts:
-        traces, repeats = list[np.ndarray](), self.judge.votes
-        moved = LocalVerifier(self.judge, self.lm, self.lm.for_sampling(self.variables))  # Once, for all the batches.
-        for number, prompts in enumerate(self._batches(families, order, per_doubling=2)):
-            key = jax.random.fold_in(jax.random.key(seed), number)
-            ids = moved.trace(prompts._replace(stems=prompts.stems.repeat(repeats, 1)), key).ids
-            traces += list(ids.reshape(len(ids), -1, repeats, ids.shape[-1]))
-        by_case = dict(zip(order, traces, strict=False))
-        replies = [
-            self.lm.chat.replies(question, by_case[n][k]) if n in by_case else []
-            for n, family in enumerate(families)
-            for k, question in enumerate(family)
-        ]
+        judge, repeats = self.judge, self.judge.votes
+        asked = [question for index in order for question in families[index]]
+        rows = judge.batch_size * max(map(len, families)) * repeats
+        request = judge.max_new_tokens, self.sampling, jax.random.key(seed), repeats, rows
+        traces = iter(self.lm.generate(self.variables, asked, *request))
+        by_case = {index: list(itertools.islice(traces, len(families[index]))) for index in order}
+        replies = [row for index, family in enumerate(families) for row in by_case.get(index, [[]] * len(family))]
         unread = (shown_reply(x.text, x.finished) for row in replies for x in row if _verdict(x) == INVALID)
         return from_votes(
             cases, [list(map(_verdict, row)) or [FAILED] * repeats for row in replies], next(unread, None)
         )
 
-    def _batches(self, families: Sequence[Family], order: list[int], per_doubling: int) -> list[Prompts]:
+    def _batches(self, families: Sequence[Family], order: list[int]) -> list[Prompts]:
         count, rows = min(self.judge.batch_size, bucket(len(families), 1)), max(map(len, families))
-        if self.judge.direct and order:  # The sampler divides its own work.
-            widest = forked([families[index] for index in order], len(order), rows, per_doubling=per_doubling)
+        if order:
+            widest = forked([families[index] for index in order], len(order), rows, per_doubling=4)
             fitting = self.lm.budget.forward_tokens // widest.trunk_tokens
             count = min(count, max(fitting, 1) * batch_shards(self.lm.sampler.mesh))
         count = self.lm.sampler.rows_for(count)
         return [
-            forked([families[index] for index in order[start : start + count]], count, rows, per_doubling=per_doubling)
+            forked([families[index] for index in order[start : start + count]], count, rows, per_doubling=4)
             for start in range(0, len(order), count)
         ]
 

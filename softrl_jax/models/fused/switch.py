@@ -4,23 +4,39 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
 from softrl_jax.errors import UserError
-from softrl_jax.models.attention import Cache, Layout, Tree
+from softrl_jax.models.attention import Cache, Packed, Reach, Step, Tree
 from softrl_jax.models.config import ModelConfig
 from softrl_jax.models.fused import blockwise, cudnn, splash
 from softrl_jax.models.fused.tokens import padded
+from softrl_jax.models.paged import Paged, Pool
 
 FORMS = ("auto", "plain", "blockwise", "splash", "cudnn")
 LONGEST_PLAIN = 1024  # Of a trunk and one row. Up to here, the scores are no larger than other activations.
 _KERNELS = {"tpu": "splash", "cuda": "cudnn"}
 
 Kernel = Callable[[Tree, jax.Array, jax.Array, jax.Array], jax.Array]
+Layout = Tree | Packed | Step | Paged
+AnyCache = Cache | Pool | None
+
+
+class Window(NamedTuple):
+    """A layer's sliding window. Within a loop over layers, which kind it is of is known only at run time."""
+
+    sizes: tuple[int | None, ...]  # For each kind of layer.
+    kind: jax.Array | int
+
+    @property
+    def reach(self) -> Reach:
+        if len(set(self.sizes)) == 1:
+            return self.sizes[0]
+        return jnp.array([size or 2**30 for size in self.sizes])[self.kind]
 
 
 def platform_of(device: Any) -> str:
@@ -60,22 +76,30 @@ class Attention:
         q: jax.Array,
         k: jax.Array,
         v: jax.Array,
-        cache: Cache | None,
-        window: int | None,
+        cache: Any,
+        window: Window,
         with_trunk: bool,
-    ) -> tuple[jax.Array, Cache]:
+    ) -> tuple[jax.Array, AnyCache]:
+        if isinstance(layout, Packed):
+            out, _ = self(layout.tree, *map(layout.in_tree, (q, k, v)), None, window, with_trunk)
+            return layout.from_tree(out, with_trunk), None
+        if not isinstance(layout, Tree):
+            return layout.attend(q, k, v, cache, window.reach, with_trunk)
         trunk = layout.trunk.ids.shape[1]
         _, rows, width = layout.branches.ids.shape
         form = self.form(trunk, rows, width, q.shape[-1], q.dtype.name)
-        if form == "plain" or not isinstance(layout, Tree):
-            return layout.attend(q, k, v, cache, window, with_trunk)
+        if form == "plain":
+            return layout.attend(q, k, v, cache, window.reach, with_trunk)
 
-        if window is not None and window >= trunk + width:
-            window = None
-        kernel = self._kernel(form, window)
+        # A kernel is built for one window.
+        sizes = [size if size is not None and size < trunk + width else None for size in window.sizes]
+        distinct = list(dict.fromkeys(sizes))
+        kernels = [self._kernel(form, size) for size in distinct]
         if isinstance(self.sharding, NamedSharding):
-            kernel = functools.partial(_Split(self.sharding).run, kernel)
-        return kernel(layout, q if with_trunk else layout.branch_part(q), k, v), layout.cache(k, v)
+            kernels = [functools.partial(_Split(self.sharding).run, kernel) for kernel in kernels]
+        chosen = jnp.array([distinct.index(size) for size in sizes])[window.kind]
+        out = jax.lax.switch(chosen, kernels, layout, q if with_trunk else layout.branch_part(q), k, v)
+        return out, layout.cache(k, v)
 
     def scratch_bytes(self, config: ModelConfig, dtype: str, trunk: int, rows: int, width: int) -> int:
         """One layer's peak on one device, gradient included, for each of a tree's `trunk + rows * width` tokens.
