@@ -7,7 +7,7 @@ Shapes: S shards of the batch, each with its own pages; N tokens; H key-value he
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,8 +24,8 @@ _HIDDEN = -1e30  # The score of a key that is not visible.
 class Pool(NamedTuple):
     """Every layer's pages. Tokens that are padding are written to page 0, which no one reads."""
 
-    keys: jax.Array  # [S, H, layers, pages, PAGE, D], with bfloat16 as raw bits.
-    values: jax.Array
+    keys: jax.Array  # [S, H, layers, pages, D, PAGE], as their product reads them. bfloat16 is kept as raw bits.
+    values: jax.Array  # [S, H, layers, pages, PAGE, D]
     layer: jax.Array | int = 0  # The next to run.
 
     def rewound(self) -> "Pool":
@@ -34,20 +34,22 @@ class Pool(NamedTuple):
     def written(self, k: jax.Array, v: jax.Array, pages: Array, offsets: Array) -> "Pool":
         """With k, v [S, N, H, D] at pages and offsets [S, N]."""
 
-        def write(stored: jax.Array, new: jax.Array, pages: Array, offsets: Array) -> jax.Array:
-            return stored.at[self.layer, pages, offsets].set(as_bits(new), mode="promise_in_bounds")
+        def write(keys: jax.Array, values: jax.Array, k: jax.Array, v: jax.Array, pages: Array, offsets: Array) -> Any:
+            keys = keys.at[self.layer, pages, :, offsets].set(as_bits(k), mode="promise_in_bounds")
+            return keys, values.at[self.layer, pages, offsets].set(as_bits(v), mode="promise_in_bounds")
 
-        write_all = jax.vmap(jax.vmap(write, (0, 1, None, None)))
-        return Pool(write_all(self.keys, k, pages, offsets), write_all(self.values, v, pages, offsets), self.layer)
+        write_all = jax.vmap(jax.vmap(write, (0, 0, 1, 1, None, None)))
+        return Pool(*write_all(self.keys, self.values, k, v, pages, offsets), self.layer)
 
     def read(self, pages: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Keys and values [S, H, readers, count · PAGE, D] of pages [S, readers, count]."""
+        """Keys [S, H, readers, D, count · PAGE] and values [..., count · PAGE, D], of pages [S, readers, count]."""
 
         def read(stored: jax.Array, pages: jax.Array) -> jax.Array:
-            return jax.lax.collapse(stored.at[self.layer, pages].get(mode="promise_in_bounds"), 1, 3)
+            return stored.at[self.layer, pages].get(mode="promise_in_bounds")
 
         read_all = jax.vmap(jax.vmap(read, (0, None)))
-        return from_bits(read_all(self.keys, pages)), from_bits(read_all(self.values, pages))
+        keys, values = (from_bits(read_all(stored, pages)) for stored in (self.keys, self.values))
+        return jax.lax.collapse(keys.swapaxes(3, 4), 4, 6), jax.lax.collapse(values, 3, 5)
 
 
 class Tables(NamedTuple):
@@ -148,7 +150,7 @@ def _read_some(q: jax.Array, positions: jax.Array, tables: Tables, pool: Pool, w
         distance = positions[..., None] - jax.lax.collapse(key_positions, 2)[:, :, None]
         visible = distance >= 0 if window is None else (distance >= 0) & (distance < window)
         k, v = pool.read(pages)
-        scores = jnp.where(visible[:, None, :, :, None], matmul(q, k, dtype, transposed=True), _HIDDEN)
+        scores = jnp.where(visible[:, None, :, :, None], matmul(q, k, dtype), _HIDDEN)
         highest = jnp.maximum(sums.highest, scores.max(-1, keepdims=True))
         weights, earlier = jnp.exp(scores - highest), jnp.exp(sums.highest - highest)
         total = earlier * sums.weights + weights.sum(-1, keepdims=True)

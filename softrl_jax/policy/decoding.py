@@ -37,7 +37,7 @@ class Decoding(NamedTuple):
         config = self.model.config
         shape = shards, config.kv_heads, len(config.layers), pages, PAGE, config.head_dim
         keys, values = (as_bits(jnp.zeros(shape, self.model.dtype)) for _ in range(2))
-        return self._placed(Pool(keys, values, jnp.int32(0)))
+        return self._placed(Pool(keys.mT, values, jnp.int32(0)))
 
     def grown(self, pool: Pool, pages: int) -> Pool:
         padding = [(0, 0)] * 3 + [(0, pages - pool.keys.shape[3])] + [(0, 0)] * 2

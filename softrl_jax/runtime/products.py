@@ -45,12 +45,12 @@ def _rows_first(rows: jax.Array, weights: jax.Array) -> jax.Array:
 def _weights_first(rows: jax.Array, weights: jax.Array) -> jax.Array:
     """XLA's kernels repack the right operand at each call, and a few rows are far less to repack than the weights."""
     # Each layout is fixed: a transpose folded into this product or the next has no bfloat16 kernel.
-    flipped = plain_product(weights, _moved_transpose(rows), "bfloat16", transposed=False)
+    flipped = plain_product(weights, rows, "bfloat16", transposed=True)
     return _moved_transpose(_row_major(flipped))
 
 
 project_few_rows = Workaround(_rows_first, _weights_first)  # Saves 4% of decoding 64 rows.
-_ROWS_THAT_PACK_WELL = 32, 64
+_ROWS_THAT_PACK_WELL = 32, 48, 64
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
