@@ -119,7 +119,7 @@ def _reward_hacking(curves: Curves) -> str | None:
         if climb := _climb(curves, steps[peak][0], steps[-1]):
             return (
                 f"{climb} while {_HELD_OUT.get(name, name)} fell from {high:.3g} to {low:.3g} between steps "
-                f"{steps[peak][0]:.0f} and {steps[-1]:.0f}. The model may be gaming its reward, or overfitting its "
+                f"{steps[peak][0]:,.0f} and {steps[-1]:,.0f}. The model may be gaming its reward, or overfitting its "
                 "prompts. Read the replies with the highest advantage, audit the judge, and prefer an earlier "
                 "checkpoint."
             )
@@ -153,7 +153,7 @@ def _recent(values: np.ndarray) -> np.ndarray:
 
 def _when(series: Series) -> str:
     steps = _recent(series.steps)
-    return f"in steps {steps[0]:.0f} to {steps[-1]:.0f}"
+    return f"in steps {steps[0]:,.0f} to {steps[-1]:,.0f}"
 
 
 def _nearly_all(shares: np.ndarray) -> bool:

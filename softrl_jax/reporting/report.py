@@ -1,85 +1,142 @@
-"""report.html: one self-contained page, made from the files in a run's folder."""
+"""report.html: one self-contained page, made from whichever files a run's folder has so far."""
 
 import base64
+import itertools
 import json
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from flax.traverse_util import flatten_dict
+import numpy as np
 
-from softrl_jax.data.writing import whole_lines, write_text
+from softrl_jax.data.writing import write_text
+from softrl_jax.reporting import pages, panels, stored
+from softrl_jax.reporting.charts import Chart, Line, chart
+from softrl_jax.reporting.diagnosis import findings
+from softrl_jax.reporting.puzzle_grids import grids
+from softrl_jax.reporting.replies import Group, Reply, Verdict, group_of, sample_groups
+from softrl_jax.reporting.series import Curves, Series, by_phase, progress
 
-_SAMPLES_SHOWN, _PUZZLES_SHOWN = 16, 4
-_STAGES = "sft", "grpo", "before", "after"
+_GROUPS_SHOWN, _GROUP_BYTES = 12, 3_000_000
+_SAMPLES_SHOWN, _PUZZLES_SHOWN = 32, 4
+_QUOTES = 3  # Of passes and of failures, for each kind of criterion.
+_PICTURE_BYTES = 1_000_000
+_SHARES = {"tied_groups": "tied groups", "cut_off": "cut off", "missing_verdicts": "missing verdicts"}
+_USAGE = {
+    "judge_requests": "judge requests",
+    "judge_prompt_tokens": "judge tokens in",
+    "judge_completion_tokens": "judge tokens out",
+}
 
 
-def _read(path: Path) -> Any:
-    return json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
+class Tile(NamedTuple):
+    label: str
+    value: str
+    note: str
 
 
-def _shown(value: Any) -> str:
-    if isinstance(value, list):
-        return " to ".join(map(_shown, value))
-    return "–" if value is None else f"{value:.3f}" if isinstance(value, float) else str(value)
+class Quote(NamedTuple):
+    step: int | None
+    reply: Reply
+    verdict: Verdict
 
 
-def _grids(sample: dict[str, Any]) -> dict[str, list[list[dict[str, Any]]]]:
-    """A puzzle's cells as the solver and as the model filled them: value, turn, and whether the value is right."""
-    solution, columns = [value for row in sample["solution"] for value in row], len(sample["solution"][0])
-    wanted = [cell for cell in sample["solver_order"] if cell >= 0]
+class Kind(NamedTuple):
+    """A kind of criterion, with its pass rate in the first and the last tenth of its steps."""
 
-    def grid(moves: Any) -> list[list[dict[str, Any]]]:
-        filled: dict[int, dict[str, Any]] = {}
-        for cell, value in moves:
-            if cell in wanted and cell not in filled:
-                turn = len(filled) + 1
-                filled[cell] = {
-                    "value": value,
-                    "turn": turn,
-                    "late": turn / len(wanted),
-                    "wrong": value != solution[cell],
-                }
-        cells = [
-            filled.get(cell, {"value": "?", "wrong": True} if cell in wanted else {"value": value})
-            for cell, value in enumerate(solution)
-        ]
-        return [cells[start : start + columns] for start in range(0, len(cells), columns)]
+    name: str
+    first: float
+    last: float
+    series: Series
+    quotes: list[Quote]
 
-    return {
-        "Solver": grid((cell, solution[cell]) for cell in wanted),
-        "Model": grid(zip(sample["cells"], sample["values"], strict=True)),
+    @property
+    def chart(self) -> Chart:
+        return chart("Pass rate", [Line("", 0, self.series)], is_share=True)
+
+
+def write_report(path: Path, workdir: str) -> None:
+    """Reads the folder that `path` is in, which for a run in a bucket is a mirror. `workdir` gives the title."""
+    folder = path.parent
+    record, results = stored.read_json(folder / "config.json"), stored.read_results(folder)
+    phases = by_phase(stored.rows(folder / "metrics.jsonl"))
+    training = phases.get("grpo", {})
+    samples = list(itertools.islice(stored.rows(folder / "samples.jsonl"), _SAMPLES_SHOWN))
+    logged = stored.spread_rows(folder / "completions.jsonl", _GROUPS_SHOWN, _GROUP_BYTES)
+    groups = [group_of(row) for row in reversed(logged)]
+    by_prompt = sample_groups(samples)
+    content = {
+        "title": Path(workdir).name or folder.resolve().name,
+        "progress": progress(phases, record.get("config", {}), finished=results is not None),
+        "written": datetime.now().astimezone().strftime("%Y-%m-%d %H:%M:%S %Z"),
+        "findings": findings(training),
+        "tiles": _tiles(panels.with_cut_off(training)),
+        "results": results,
+        "picture": _picture(folder / "sweep.png"),
+        "phases": [_charts(name, panels.with_cut_off(curves)) for name, curves in reversed(phases.items())],
+        "kinds": _kinds(training, [*groups, *by_prompt]),
+        "groups": groups,
+        "samples": by_prompt,
+        "puzzles": [row | {"grids": grids(row)} for row in samples[:_PUZZLES_SHOWN] if "solver_order" in row],
+        "audit": stored.read_json(folder / "audit.json"),
+        "config": json.dumps(record, indent=2, ensure_ascii=False),
     }
+    write_text(path, [pages.render("report.html.jinja", content)])
 
 
-def write_report(path: Path, title: str) -> None:
-    import jinja2
+def _tenths(values: np.ndarray) -> tuple[float, float]:
+    """The means of the first and the last tenth."""
+    span = -(-len(values) // 10)
+    return float(values[:span].mean()), float(values[-span:].mean())
 
-    from softrl_jax.reporting import plots
 
-    folder, results = path.parent, _read(path.parent / "results.json")
-    audit, samples = _read(folder / "audit.json"), whole_lines(folder / "samples.jsonl")[:_SAMPLES_SHOWN]
-    table = results.pop("table", None)
-    stages = {name: flatten_dict(results.pop(name), sep=".") for name in _STAGES if name in results}
-    gains = {key.removesuffix("_gain"): results.pop(key) for key in list(results) if key.endswith("_gain")}
-    results = {key: value for key, value in results.items() if not key.endswith("_intervals")}
-    figures = {"curves": plots.curves(whole_lines(folder / "metrics.jsonl")), "audit": audit and plots.audit(audit)}
-    images = {name: ("svg+xml", plots.image(figure)) for name, figure in figures.items() if figure}
-    if table:
-        images["sweep"] = "png", (folder / "sweep.png").read_bytes()
-    environment = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
-    environment.filters["shown"] = _shown
-    page = environment.get_template("report.html.jinja").render(
-        title=Path(title).name,
-        stages=stages,
-        gains=gains,
-        table=table,
-        others={} if table else flatten_dict(results, sep="."),
-        audit=audit,
-        images={
-            name: f"data:image/{kind};base64,{base64.b64encode(data).decode()}" for name, (kind, data) in images.items()
-        },
-        puzzles=[sample | {"grids": _grids(sample)} for sample in samples if "solver_order" in sample][:_PUZZLES_SHOWN],
-        samples=[sample for sample in samples if "response" in sample],
-        config=json.dumps(_read(folder / "config.json"), indent=2, ensure_ascii=False),
-    )
-    write_text(path, [page])
+def _tiles(curves: Curves) -> list[Tile]:
+    tiles = []
+    for name in ("reward", *_SHARES, "entropy"):
+        if name in curves:
+            first, last = (f"{x:.0%}" if name in _SHARES else pages.shown(x) for x in _tenths(curves[name].values))
+            tiles.append(Tile(_SHARES.get(name, name), last, f"from {first}"))
+    for name, label in _USAGE.items():
+        if name in curves and (total := int(curves[name].values.sum())):
+            amount = f"{total:,}" if total < 1e6 else f"{total / 1e6:,.1f}M"
+            tiles.append(Tile(label, amount, "in training steps"))
+    return tiles
+
+
+def _charts(phase: str, curves: Curves) -> panels.PhaseCharts:
+    def drawn(panel: panels.Panel) -> Chart:
+        lines = [Line(label, style, curves[name]) for style, (name, label) in enumerate(panel.labels.items())]
+        return chart(panel.title, lines, panel.is_share)
+
+    return panels.phase_charts(phase, panels.main_panels(curves), panels.other_panels(curves), drawn)
+
+
+def _kinds(curves: Curves, groups: Sequence[Group]) -> list[Kind]:
+    """The kinds that fail most come first."""
+    prefix, quotes = panels.KIND_PREFIX, _quotes(groups)
+    by_kind = {name.removeprefix(prefix): series for name, series in curves.items() if name.startswith(prefix)}
+    rates = {kind: _tenths(series.values) for kind, series in by_kind.items()}
+    return [
+        Kind(kind, *rates[kind], by_kind[kind], quotes.get(kind, []))
+        for kind in sorted(rates, key=lambda kind: rates[kind][1])
+    ]
+
+
+def _quotes(groups: Sequence[Group]) -> Mapping[str | None, list[Quote]]:
+    """A few failures and a few passes of each kind. A group gives one of each at most, so that they differ."""
+    found: dict[tuple[str | None, bool], dict[int, Quote]] = defaultdict(dict)
+    for number, group in enumerate(groups):
+        for reply in group.replies:
+            for verdict in reply.verdicts:
+                if len(alike := found[verdict.kind, verdict.passed]) < _QUOTES:
+                    alike.setdefault(number, Quote(group.step, reply, verdict))
+    return {kind: [*found[kind, False].values(), *found[kind, True].values()] for kind, _ in list(found)}
+
+
+def _picture(path: Path) -> str | None:
+    """A sweep's plot, unless it would crowd out its table."""
+    if not path.exists() or path.stat().st_size > _PICTURE_BYTES:
+        return None
+    return f"data:image/png;base64,{base64.b64encode(path.read_bytes()).decode()}"

@@ -46,3 +46,15 @@ def _finite(points: Mapping[str, Any]) -> dict[str, Series]:
 def is_benchmark(name: str) -> bool:
     """Whether a metric is a benchmark's score, such as `ifeval_prompt_strict`."""
     return bool(_BENCHMARK.fullmatch(name)) and not name.startswith(_NOT_BENCHMARKS)
+
+
+def progress(phases: Mapping[str, Curves], config: Mapping[str, Any], finished: bool) -> str:
+    """How far a run has come, in words. Empty for a folder in which nothing was trained."""
+    logged = [(phase, curves) for phase, curves in phases.items() if curves]
+    if not logged:
+        return ""
+    phase, curves = logged[-1]
+    step = int(max(series.steps[-1] for series in curves.values()))
+    planned = config.get(phase, {}).get("steps")
+    where = f"{phase} step {step:,}" + (f" of {planned:,}" if planned else "")
+    return f"Finished at {where}." if finished else f"Under way or stopped, at {where}."
