@@ -1,6 +1,7 @@
 """One page for several runs: their curves overlaid, the settings that differ, and replies side by side."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import PurePosixPath
@@ -29,10 +30,17 @@ class Run(NamedTuple):
     findings: list[Finding]
 
 
+class Differences(NamedTuple):
+    """By the setting's key: each run's value as JSON, or a dash where it has none."""
+
+    changed: dict[str, list[str]]
+    partial: dict[str, list[str]]  # The same in all of the runs that have them.
+
+
 def comparison(folders: Sequence[str], record_of: Callable[[stored.Folder], Record | None]) -> str:
     """The page. A sweep's folder stands for its members. record_of(folder) is None where there is no run."""
     records = _records(folders, record_of)
-    names = short_names([str(folder) for folder in records])
+    names = short_names([re.sub(r"/members/(\d+)$", r" #\1", str(folder)) for folder in records])
     runs = [_run(name, folder, record) for name, (folder, record) in zip(names, records.items(), strict=True)]
     phases = dict.fromkeys(phase for run in runs for phase in reversed(list(run.phases)))
     content = {
@@ -54,15 +62,16 @@ def short_names(paths: Sequence[str]) -> list[str]:
     return [str(PurePosixPath(*options[-1])) for options in unique]
 
 
-def differences(settings: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
-    """For each key that is not the same in all, each run's value as JSON, or a dash where it has none."""
-    written = [{key: json.dumps(value, ensure_ascii=False) for key, value in one.items()} for one in settings]
-    values = _columns(settings, None)
-    return {
-        key: texts
-        for key, texts in sorted(_columns(written, "–").items())
-        if any(value != values[key][0] for value in values[key])
-    }
+def differences(settings: Sequence[Mapping[str, Any]]) -> Differences:
+    written = _columns([{key: json.dumps(x, ensure_ascii=False) for key, x in one.items()} for one in settings], "–")
+    found = Differences({}, {})
+    for key, texts in written.items():
+        values = [one[key] for one in settings if key in one]
+        if any(value != values[0] for value in values):
+            found.changed[key] = texts
+        elif len(values) < len(settings):
+            found.partial[key] = texts
+    return found
 
 
 def _records(folders: Sequence[str], record_of: Callable[[stored.Folder], Record | None]) -> dict[Any, Record]:
@@ -92,7 +101,8 @@ def _run(name: str, folder: stored.Folder, record: Record) -> Run:
 
 def _settings(record: Record) -> dict[str, Any]:
     """The config, and what it only names: two runs with one config may have read other data or other code."""
-    around = {name: record.get(name, {}) for name in ("inputs", "libraries")}
+    inputs = {key: value for key, value in record.get("inputs", {}).items() if value is not None}
+    around = {"inputs": inputs, "libraries": record.get("libraries", {})}
     devices = ", ".join(f"{count} × {kind}" for kind, count in Counter(record.get("devices", ())).items())
     return stored.flattened({**record["config"], **around, "devices": devices})
 

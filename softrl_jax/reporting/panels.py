@@ -52,7 +52,7 @@ _HEALTH = (
     Panel("Votes", {"yes_rate": "Yes rate", "vote_entropy": "entropy", "partition_share": "partition share"}, True),
     Panel("Terms of the joint loss", {"verifier_loss": "verifier loss", "partition_penalty": "partition penalty"}),
     Panel("Judge requests a step", {"judge_requests": ""}),
-    Panel("Judge tokens a step", {f"judge_{x}_tokens": x for x in ("prompt", "completion")}),
+    Panel("Judge tokens a step", {f"judge_{x}_tokens": x for x in ("prompt", "completion", "estimated")}),
     Panel("Seconds a step", {f"{x}_seconds": x for x in ("sampling", "judging", "updating")}),
 )
 

@@ -25,9 +25,10 @@ _QUOTES = 3  # Of passes and of failures, for each kind of criterion.
 _PICTURE_BYTES = 1_000_000
 _SHARES = {"tied_groups": "tied groups", "cut_off": "cut off", "missing_verdicts": "missing verdicts"}
 _USAGE = {
-    "judge_requests": "judge requests",
-    "judge_prompt_tokens": "judge tokens in",
-    "judge_completion_tokens": "judge tokens out",
+    "requests": "judge requests",
+    "prompt_tokens": "judge tokens in",
+    "completion_tokens": "judge tokens out",
+    "estimated_tokens": "estimated tokens",
 }
 
 
@@ -73,6 +74,7 @@ def write_report(path: Path, workdir: str) -> None:
         "written": datetime.now().astimezone().strftime("%Y-%m-%d %H:%M:%S %Z"),
         "findings": findings(training),
         "tiles": _tiles(panels.with_cut_off(training)),
+        "usage": _usage(folder),
         "results": results,
         "picture": _picture(folder / "sweep.png"),
         "phases": [_charts(name, panels.with_cut_off(curves)) for name, curves in reversed(phases.items())],
@@ -81,6 +83,8 @@ def write_report(path: Path, workdir: str) -> None:
         "samples": by_prompt,
         "puzzles": [row | {"grids": grids(row)} for row in samples[:_PUZZLES_SHOWN] if "solver_order" in row],
         "audit": stored.read_json(folder / "audit.json"),
+        "probes": stored.read_json(folder / "probes.json"),
+        "judges": stored.read_json(folder / "comparison.json"),
         "config": json.dumps(record, indent=2, ensure_ascii=False),
     }
     write_text(path, [pages.render("report.html.jinja", content)])
@@ -98,10 +102,16 @@ def _tiles(curves: Curves) -> list[Tile]:
         if name in curves:
             first, last = (f"{x:.0%}" if name in _SHARES else pages.shown(x) for x in _tenths(curves[name].values))
             tiles.append(Tile(_SHARES.get(name, name), last, f"from {first}"))
+    return tiles
+
+
+def _usage(folder: Path) -> list[Tile]:
+    """From each judge's ledger, which unlike the metrics counts audits, and steps that a resume took again."""
+    totals = [row for path in folder.glob("judge_usage/*.jsonl") for row in stored.spread_rows(path, 1)]
+    tiles = []
     for name, label in _USAGE.items():
-        if name in curves and (total := int(curves[name].values.sum())):
-            amount = f"{total:,}" if total < 1e6 else f"{total / 1e6:,.1f}M"
-            tiles.append(Tile(label, amount, "in training steps"))
+        if total := sum(row.get(name, 0) for row in totals):
+            tiles.append(Tile(label, f"{total:,}" if total < 1e6 else f"{total / 1e6:,.1f}M", "in all"))
     return tiles
 
 

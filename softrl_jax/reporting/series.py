@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 _BENCHMARK = re.compile(r".+_(strict|loose|accuracy)")
-_NOT_BENCHMARKS = ("reward_", "held_out_", "validation_", "verifier_", "criterion_pass/")
+_NOT_A_BENCHMARK = re.compile(r"^(reward|held_out|validation|logged)_|verifier_|criterion_pass/")
 
 
 class Series(NamedTuple):
@@ -45,7 +45,7 @@ def _finite(points: Mapping[str, Any]) -> dict[str, Series]:
 
 def is_benchmark(name: str) -> bool:
     """Whether a metric is a benchmark's score, such as `ifeval_prompt_strict`."""
-    return bool(_BENCHMARK.fullmatch(name)) and not name.startswith(_NOT_BENCHMARKS)
+    return bool(_BENCHMARK.fullmatch(name)) and not _NOT_A_BENCHMARK.search(name)
 
 
 def progress(phases: Mapping[str, Curves], config: Mapping[str, Any], finished: bool) -> str:

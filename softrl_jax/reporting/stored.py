@@ -1,6 +1,7 @@
 """Reads a run's folder, local or in a bucket. The run may be under way or killed, so any file may be absent."""
 
 import json
+import math
 from collections.abc import Iterator, Mapping
 from typing import IO, Any, NamedTuple
 
@@ -67,7 +68,7 @@ def row_at(path: Folder, offset: int) -> dict[str, Any] | None:
         return _parsed(file.readline())
 
 
-def spread_rows(path: Folder, count: int, most_bytes: int) -> list[dict[str, Any]]:
+def spread_rows(path: Folder, count: int, most_bytes: float = math.inf) -> list[dict[str, Any]]:
     """Up to `count` rows in the file's order: the last, the first, and others from evenly spaced places.
 
     Only those rows are read, and no more of them once they make `most_bytes`.
@@ -78,7 +79,7 @@ def spread_rows(path: Folder, count: int, most_bytes: int) -> list[dict[str, Any
     with path.open("rb") as file:
         end = _line_start(file, file.seek(0, 2))  # Of the whole lines.
         places = [end - 1, 0, *(end * number // (count - 1) for number in range(count - 2, 0, -1))]
-        for place in places if end else ():
+        for place in places[:count] if end else ():
             if (start := _line_start(file, place)) in found:
                 continue
             file.seek(start)
