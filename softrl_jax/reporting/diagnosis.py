@@ -140,9 +140,10 @@ def _climb(curves: Curves, since: float, until: float) -> str | None:
             continue
         values = curves[name].values[curves[name].steps <= until]
         width = min(max(len(values) // 4, 2), _WINDOW[1])
-        first, last = values[:width], values[-width:]
+        first, last = values[: max(width // 3, 2)], values[-width:]
         at_peak = curves[name].values[curves[name].steps >= since][:width]
-        if trends.is_higher(last, first) and not trends.is_higher(at_peak, last):
+        # A fast climb is most of the variance of the first steps, so the noise is measured over the whole run.
+        if trends.is_higher(last, first, trends.scatter(values)) and not trends.is_higher(at_peak, last):
             return f"{words} has climbed from {first.mean():.3g} to {last.mean():.3g},"
     return None
 

@@ -18,11 +18,14 @@ def scatter(values: np.ndarray) -> float:
     return float(np.diff(values).std(ddof=1) / math.sqrt(2)) if len(values) > 2 else 0.0
 
 
-def is_higher(later: np.ndarray, earlier: np.ndarray) -> bool:
-    """Whether the mean has risen by three standard errors, and by more than rounding."""
+def is_higher(later: np.ndarray, earlier: np.ndarray, noise: float | None = None) -> bool:
+    """Whether the mean has risen by three standard errors, and by more than rounding.
+
+    `noise` is one point's standard deviation. By default each stretch has its own.
+    """
     if min(len(later), len(earlier)) < 2:
         return False
-    error = math.sqrt(later.var(ddof=1) / len(later) + earlier.var(ddof=1) / len(earlier))
+    error = math.sqrt(sum((x.var(ddof=1) if noise is None else noise**2) / len(x) for x in (later, earlier)))
     return bool(later.mean() - earlier.mean() > max(3 * error, 1e-4 * abs(later.mean()), 1e-6))
 
 

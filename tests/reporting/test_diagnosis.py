@@ -150,3 +150,8 @@ def test_rows_may_hold_anything_that_a_run_logs():
 @pytest.mark.parametrize("folder", ["format_1", "format_1_sverl/run", "format_1_train/run"])
 def test_short_stored_runs_get_no_finding(folder):
     assert names(list(map(json.loads, (ROOT / "tests" / folder / "metrics.jsonl").read_text().splitlines()))) == []
+
+
+def test_a_judge_that_is_gamed_within_a_few_steps_has_climbed_too():
+    rows = run(np.minimum(np.arange(1, 101) / 4, 1))
+    assert names(evaluated(rows, "oracle_item_pass", [131 / 256, 70 / 256])) == ["reward_hacking"]
