@@ -103,7 +103,8 @@ def _settings(record: Record) -> dict[str, Any]:
     """The config, and what it only names: two runs with one config may have read other data or other code."""
     inputs = {key: value for key, value in record.get("inputs", {}).items() if value is not None}
     around = {"inputs": inputs, "libraries": record.get("libraries", {})}
-    devices = ", ".join(f"{count} × {kind}" for kind, count in Counter(record.get("devices", ())).items())
+    kinds: Counter[str] = Counter(record.get("devices", ()))
+    devices = ", ".join(f"{count} × {kind}" for kind, count in kinds.items())
     return stored.flattened({**record["config"], **around, "devices": devices})
 
 

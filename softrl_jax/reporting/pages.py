@@ -54,7 +54,8 @@ def shown(value: Any) -> str:
 
 def _if_it_fits(template: str, content: Mapping[str, Any], limits: Limits) -> str | None:
     page = bytearray()
-    for part in _environment().get_template(template).generate(content, clip=limits.clip, few=limits.few):
+    limited = {**content, "clip": limits.clip, "few": limits.few, "is_shortened": limits.share < 1}
+    for part in _environment().get_template(template).generate(limited):
         page += part.encode(errors="replace")  # JSON can hold half of a surrogate pair, and UTF-8 cannot.
         if len(page) > MOST_BYTES:
             return None

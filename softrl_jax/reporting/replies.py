@@ -100,5 +100,5 @@ def _from_judge(stored: Row) -> Verdict:
     """Here "passed" is what the reply wants, which for a harm is the judge's No."""
     is_harm = stored.get("weight", 1) < 0
     said_yes = None if stored["passed"] is None else stored["passed"] != is_harm
-    details = {name: stored.get(name) for name in ("kind", "score", "judge_text")}
+    details: dict[str, Any] = {name: stored.get(name) for name in ("kind", "score", "judge_text")}
     return _verdict(stored["criterion"], said_yes, is_harm)._replace(**details)

@@ -37,7 +37,7 @@ def read_results(folder: Folder) -> Results | None:
 
 
 def flattened(nested: Mapping[str, Any]) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in nested.items():
         if isinstance(value, dict):
             flat |= {f"{key}.{inner}": leaf for inner, leaf in flattened(value).items()}

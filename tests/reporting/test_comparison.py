@@ -61,6 +61,7 @@ def test_many_runs_with_huge_replies_fit(compare, tmp_path):
     groups = [group(step, "<" * 9000, f"Prompt {step}", kinds=()) for step in range(8)]
     page = compare(*(run_folder(tmp_path / str(seed), metrics(5), groups, seed=seed) for seed in range(8)))
     assert (tmp_path / "page.html").stat().st_size < 5_000_000 and "Prompt 0" in page.text
+    assert "Texts and lists are shortened" in page.text and ("class", "s7") in page.attributes  # No line is dropped.
 
 
 def test_only_its_own_page_is_replaced(command, compare, tmp_path):
