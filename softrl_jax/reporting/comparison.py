@@ -23,7 +23,6 @@ Record = Mapping[str, Any]  # The content of config.json.
 class Run(NamedTuple):
     name: str
     folder: stored.Folder
-    record: Record
     phases: Mapping[str, Curves]
     results: stored.Results | None
     progress: str
@@ -37,16 +36,16 @@ class Differences(NamedTuple):
     partial: dict[str, list[str]]  # The same in all of the runs that have them.
 
 
-def comparison(folders: Sequence[str], record_of: Callable[[stored.Folder], Record | None]) -> str:
+def comparison(folders: Sequence[str], record_of: Callable[[stored.AnyPath], Record | None]) -> str:
     """The page. A sweep's folder stands for its members. record_of(folder) is None where there is no run."""
     records = _records(folders, record_of)
     names = short_names([re.sub(r"/members/(\d+)$", r" #\1", str(folder)) for folder in records])
-    runs = [_run(name, folder, record) for name, (folder, record) in zip(names, records.items(), strict=True)]
+    runs = [_run(name, stored.Folder(*found)) for name, found in zip(names, records.items(), strict=True)]
     phases = dict.fromkeys(phase for run in runs for phase in reversed(list(run.phases)))
     content = {
         "title": " · ".join(names) if len(runs) <= 3 else f"{len(runs)} runs",
         "runs": runs,
-        "settings": differences([_settings(run.record) for run in runs]),
+        "settings": differences([_settings(run.folder.record) for run in runs]),
         "figures": _columns([_final_figures(run.results) for run in runs], None),
         "phases": [_charts(phase, [run.phases.get(phase, {}) for run in runs], names) for phase in phases],
         "prompts": shared_prompts([run.folder for run in runs]),
@@ -74,7 +73,7 @@ def differences(settings: Sequence[Mapping[str, Any]]) -> Differences:
     return found
 
 
-def _records(folders: Sequence[str], record_of: Callable[[stored.Folder], Record | None]) -> dict[Any, Record]:
+def _records(folders: Sequence[str], record_of: Callable[[stored.AnyPath], Record | None]) -> dict[Any, Record]:
     records = {}
     for name in folders:
         folder = buckets.absolute(name)
@@ -92,11 +91,11 @@ def _records(folders: Sequence[str], record_of: Callable[[stored.Folder], Record
     return records
 
 
-def _run(name: str, folder: stored.Folder, record: Record) -> Run:
-    phases, results = by_phase(stored.rows(folder / "metrics.jsonl")), stored.read_results(folder)
-    status = progress(phases, record["config"], finished=results is not None)
+def _run(name: str, folder: stored.Folder) -> Run:
+    phases, results = by_phase(stored.rows(folder.file("metrics.jsonl"))), stored.read_results(folder)
+    status = progress(phases, folder.record["config"], finished=results is not None)
     charted = {phase: panels.with_cut_off(curves) for phase, curves in phases.items()}
-    return Run(name, folder, record, charted, results, status, findings(phases.get("grpo", {})))
+    return Run(name, folder, charted, results, status, findings(phases.get("grpo", {})))
 
 
 def _settings(record: Record) -> dict[str, Any]:

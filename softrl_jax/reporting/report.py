@@ -60,31 +60,32 @@ class Kind(NamedTuple):
 
 def write_report(path: Path, workdir: str) -> None:
     """Reads the folder that `path` is in, which for a run in a bucket is a mirror. `workdir` gives the title."""
-    folder = path.parent
-    record, results = stored.read_json(folder / "config.json"), stored.read_results(folder)
-    phases = by_phase(stored.rows(folder / "metrics.jsonl"))
+    record = stored.read_json(path.with_name("config.json"))
+    folder = stored.Folder(path.parent, record)
+    results = stored.read_results(folder)
+    phases = by_phase(stored.rows(folder.file("metrics.jsonl")))
     training = phases.get("grpo", {})
-    samples = list(itertools.islice(stored.rows(folder / "samples.jsonl"), _SAMPLES_SHOWN))
-    logged = stored.spread_rows(folder / "completions.jsonl", _GROUPS_SHOWN, _GROUP_BYTES)
+    samples = list(itertools.islice(stored.rows(folder.file("samples.jsonl")), _SAMPLES_SHOWN))
+    logged = stored.spread_rows(folder.file("completions.jsonl"), _GROUPS_SHOWN, _GROUP_BYTES)
     groups = [group_of(row) for row in reversed(logged)]
     by_prompt = sample_groups(samples)
     content = {
-        "title": Path(workdir).name or folder.resolve().name,
+        "title": Path(workdir).name or path.parent.resolve().name,
         "progress": progress(phases, record.get("config", {}), finished=results is not None),
         "written": datetime.now().astimezone().strftime("%Y-%m-%d %H:%M:%S %Z"),
         "findings": findings(training),
         "tiles": _tiles(panels.with_cut_off(training)),
         "usage": _usage(folder),
         "results": results,
-        "picture": _picture(folder / "sweep.png"),
+        "picture": _picture(folder.file("sweep.png")),
         "phases": [_charts(name, panels.with_cut_off(curves)) for name, curves in reversed(phases.items())],
         "kinds": _kinds(training, [*groups, *by_prompt]),
         "groups": groups,
         "samples": by_prompt,
         "puzzles": [row | {"grids": grids(row)} for row in samples[:_PUZZLES_SHOWN] if "solver_order" in row],
-        "audit": stored.read_json(folder / "audit.json"),
-        "probes": stored.read_json(folder / "probes.json"),
-        "judges": stored.read_json(folder / "comparison.json"),
+        "audit": stored.read_json(folder.file("audit.json")),
+        "probes": stored.read_json(folder.file("probes.json")),
+        "judges": stored.read_json(folder.file("comparison.json")),
         "config": json.dumps(record, indent=2, ensure_ascii=False),
     }
     write_text(path, [pages.render("report.html.jinja", content)])
@@ -105,9 +106,10 @@ def _tiles(curves: Curves) -> list[Tile]:
     return tiles
 
 
-def _usage(folder: Path) -> list[Tile]:
+def _usage(folder: stored.Folder) -> list[Tile]:
     """From each judge's ledger, which unlike the metrics counts audits, and steps that a resume took again."""
-    totals = [row for path in folder.glob("judge_usage/*.jsonl") for row in stored.spread_rows(path, 1)]
+    ledgers = [folder.file(f"judge_usage/{path.name}") for path in folder.path.glob("judge_usage/*.jsonl")]
+    totals = [row for ledger in ledgers for row in stored.spread_rows(ledger, 1)]
     tiles = []
     for name, label in _USAGE.items():
         if total := sum(row.get(name, 0) for row in totals):
@@ -145,8 +147,8 @@ def _quotes(groups: Sequence[Group]) -> Mapping[str | None, list[Quote]]:
     return {kind: [*found[kind, False].values(), *found[kind, True].values()] for kind, _ in list(found)}
 
 
-def _picture(path: Path) -> str | None:
+def _picture(path: Path | None) -> str | None:
     """A sweep's plot, unless it would crowd out its table."""
-    if not path.exists() or path.stat().st_size > _PICTURE_BYTES:
+    if not path or path.stat().st_size > _PICTURE_BYTES:
         return None
     return f"data:image/png;base64,{base64.b64encode(path.read_bytes()).decode()}"

@@ -39,17 +39,17 @@ def _index(folder: stored.Folder) -> dict[int, _Place]:
     """Where each prompt's latest replies are. The samples come first, and then the groups, from the latest back."""
     samples, completions = "samples.jsonl", "completions.jsonl"
     offsets = defaultdict(list)
-    for offset, row in stored.rows_with_offsets(folder / samples):
+    for offset, row in stored.rows_with_offsets(folder.file(samples)):
         offsets[_key(row)].append(offset)
     index = {key: _Place(samples, found[:_SAMPLES_A_PROMPT]) for key, found in offsets.items()}
-    for key, offset in reversed([(_key(row), at) for at, row in stored.rows_with_offsets(folder / completions)]):
+    for key, offset in reversed([(_key(row), at) for at, row in stored.rows_with_offsets(folder.file(completions))]):
         index.setdefault(key, _Place(completions, [offset]))
     return index
 
 
 def _rows_at(folder: stored.Folder, place: _Place | None, key: int) -> list[Row]:
     """A run that resumes meanwhile rewrites its files, so each row is checked to be the one that was indexed."""
-    found = [stored.row_at(folder / place.file, offset) for offset in place.offsets] if place else []
+    found = [stored.row_at(folder.path / place.file, offset) for offset in place.offsets] if place else []
     return [row for row in found if row and _key(row) == key]
 
 

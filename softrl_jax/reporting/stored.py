@@ -7,7 +7,17 @@ from typing import IO, Any, NamedTuple
 
 _BLOCK = 1 << 16
 _STAGES = "sft", "grpo", "before", "after"
-Folder = Any  # A pathlib or an epath path.
+AnyPath = Any  # From pathlib or epath.
+
+
+class Folder(NamedTuple):
+    path: AnyPath
+    record: Mapping[str, Any]  # The content of config.json.
+
+    def file(self, name: str) -> AnyPath | None:
+        """None unless the run wrote it: a user may keep a completions.jsonl of their own beside an evaluation."""
+        written = self.record.get("written", [name])  # The first format keeps no list.
+        return self.path / name if name in written and (self.path / name).exists() else None
 
 
 class Results(NamedTuple):
@@ -19,13 +29,13 @@ class Results(NamedTuple):
     table: list[list[str]] | None  # A sweep's.
 
 
-def read_json(path: Folder) -> dict[str, Any]:
-    return json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
+def read_json(path: AnyPath | None) -> dict[str, Any]:
+    return json.loads(path.read_text(encoding="utf-8")) if path else {}
 
 
 def read_results(folder: Folder) -> Results | None:
     """None until the run has finished."""
-    if not (path := folder / "results.json").exists():
+    if not (path := folder.file("results.json")):
         return None
     results = read_json(path)
     if "table" in results:
@@ -46,13 +56,13 @@ def flattened(nested: Mapping[str, Any]) -> dict[str, Any]:
     return flat
 
 
-def rows(path: Folder) -> Iterator[dict[str, Any]]:
+def rows(path: AnyPath | None) -> Iterator[dict[str, Any]]:
     """A JSON Lines file's rows, one at a time."""
     return (row for _, row in rows_with_offsets(path))
 
 
-def rows_with_offsets(path: Folder) -> Iterator[tuple[int, dict[str, Any]]]:
-    if not path.exists():
+def rows_with_offsets(path: AnyPath | None) -> Iterator[tuple[int, dict[str, Any]]]:
+    if not path:
         return
     with path.open("rb") as file:
         offset = 0
@@ -62,18 +72,18 @@ def rows_with_offsets(path: Folder) -> Iterator[tuple[int, dict[str, Any]]]:
             offset += len(line)
 
 
-def row_at(path: Folder, offset: int) -> dict[str, Any] | None:
+def row_at(path: AnyPath, offset: int) -> dict[str, Any] | None:
     with path.open("rb") as file:
         file.seek(offset)
         return _parsed(file.readline())
 
 
-def spread_rows(path: Folder, count: int, most_bytes: float = math.inf) -> list[dict[str, Any]]:
+def spread_rows(path: AnyPath | None, count: int, most_bytes: float = math.inf) -> list[dict[str, Any]]:
     """Up to `count` rows in the file's order: the last, the first, and others from evenly spaced places.
 
     Only those rows are read, and no more of them once they make `most_bytes`.
     """
-    if not path.exists():
+    if not path:
         return []
     found: dict[int, dict[str, Any]] = {}
     with path.open("rb") as file:

@@ -12,6 +12,8 @@ from tests.support import ROOT
 
 
 def report(folder, name="runs/one"):
+    if not (folder / "config.json").exists():
+        run_folder(folder)
     write_report(folder / "report.html", name)
     return Page(folder / "report.html")
 
@@ -31,7 +33,17 @@ def test_a_killed_run_is_explained_from_its_whole_lines(tmp_path):
 
 
 def test_a_folder_with_nothing_logged_yet_has_a_page(tmp_path):
-    assert "Config" in report(tmp_path).text and "Curves" not in report(run_folder(tmp_path)).text
+    text = report(tmp_path).text
+    assert "Config" in text and "Curves" not in text
+
+
+def test_files_that_the_run_did_not_write_are_not_read(tmp_path):
+    write_json(tmp_path / "config.json", {"config": {"recipe": "evaluate"}, "written": ["samples.jsonl"]})
+    write_rows(tmp_path / "samples.jsonl", [{"prompt": "Rain?", "response": "Wet."}])
+    for name in ("completions.jsonl", "comparison.json", "audit.json", "sweep.png"):
+        write_rows(tmp_path / name, [{"mine": 1}, {"mine": 2}])
+    text = report(tmp_path).text
+    assert "Wet." in text and "Groups" not in text
 
 
 def test_kinds_are_listed_from_the_lowest_pass_rate_with_the_judges_words(tmp_path):
