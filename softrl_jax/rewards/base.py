@@ -45,7 +45,9 @@ class Scores(NamedTuple):
     values: np.ndarray  # [B, G], NaN where missing.
     metrics: Mapping[str, float] = {}  # Logged with a training step.
     figures: Mapping[str, Ratio] = {}  # Reported for held-out prompts.
-    details: Sequence[Mapping[str, Any]] = ()  # For each reply, more fields of its row in samples.jsonl.
+    # For each of the B·G replies, in training too: more fields of its row in samples.jsonl, as JSON can hold them.
+    # A checklist's has "verdicts", a list of {"criterion", "kind", "weight", "passed", "score", "judge_text"}.
+    details: Sequence[Mapping[str, Any]] = ()
     side_terms: Sequence[Term] = ()  # Further terms of the objective, for the same update.
     state: RewardState | None = None  # The next state. It is kept only if the whole step is.
 

@@ -28,11 +28,13 @@ from softrl_jax.rewards.base import Reward, Scorer, Setup
 from softrl_jax.rewards.checklist_data import Ablation, require_checklists, with_checklists
 from softrl_jax.rewards.checklist_scorer import AUDIT_FILES, Audit, ChecklistScorer
 from softrl_jax.rewards.gold_labels import GoldParts, RuleLabels, gold_parts
+from softrl_jax.rewards.sampling import sample_of
 from softrl_jax.runtime.digests import digest, digest_of_value
 from softrl_jax.training.text_steps import Samples
 from softrl_jax.verifiers.gold import Gold, read_gold
 from softrl_jax.verifiers.interface import HOLISTIC, Case, Verifier, columns_for
 from softrl_jax.verifiers.judges import Judge, LocalJudge, PolicyJudge, RuleJudge
+from softrl_jax.verifiers.kinds import Kinds
 from softrl_jax.verifiers.local_verifier import LocalVerifier
 from softrl_jax.verifiers.opening import identity_of, open_verifier, reduction_of
 from softrl_jax.verifiers.oracle import RuleVerifier
@@ -152,7 +154,8 @@ class ChecklistReward(Reward):
         if setup.training and gold and (judged := self.as_judged(gold)):
             criterion = self.ablation.holistic_criterion if self.ablation else None
             audit = Audit(gold, judged, criterion, setup.training.grpo.prompts * setup.training.grpo.group_size)
-        return ChecklistScorer(self.case, verifier_for, self.judge, self.reduction, setup.seed, audit)
+        kinds = Kinds([self._items(x) for split in setup.splits for x in sample_of(split)])
+        return ChecklistScorer(self.case, verifier_for, self.judge, self.reduction, setup.seed, kinds, audit)
 
     def _verifier_for(self, setup: Setup) -> Callable[[Variables], Verifier]:
         judge, lm = self.judge, setup.policy.lm
@@ -181,7 +184,8 @@ class ChecklistReward(Reward):
         stack = contextlib.ExitStack()
         weakref.finalize(self, stack.close)
         verifier = open_verifier(self.judge, stack)
-        return ChecklistScorer(self.case, lambda variables: verifier, self.judge, self.reduction, 0), itertools.count()
+        scorer = ChecklistScorer(self.case, lambda variables: verifier, self.judge, self.reduction, 0, Kinds())
+        return scorer, itertools.count()
 
 
 def _is_column(value: Any, rows: int) -> bool:

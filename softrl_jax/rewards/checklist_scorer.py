@@ -1,6 +1,7 @@
 """A checklist reward at work: its votes and scores, and its verifier's accuracy on gold labels."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -22,7 +23,9 @@ from softrl_jax.verifiers.coverage import VerdictCoverage
 from softrl_jax.verifiers.gold import Gold
 from softrl_jax.verifiers.interface import Case, Verifier, item_weights, with_flips
 from softrl_jax.verifiers.judges import Judge, PolicyJudge
+from softrl_jax.verifiers.kinds import Kinds
 from softrl_jax.verifiers.remote_verifier import RemoteVerifier
+from softrl_jax.verifiers.rulings import Ruling, rulings
 
 AUDIT_FILES = ("audit.json", "gold.jsonl")
 
@@ -50,10 +53,12 @@ class ChecklistScorer(Scorer):
         judge: Judge,
         reduction: Reduction,
         seed: int,
+        kinds: Kinds,
         against: Audit | None = None,
     ) -> None:
         self._case_of, self._verifier_for, self._judge = case_of, verifier_for, judge
         self._reduction, self._seed, self._against = reduction, seed, against
+        self._kinds = kinds
         self._learns = isinstance(judge, PolicyJudge)
         self._coverage = VerdictCoverage(self._learns)
         self._rates: dict[int, dict[str, float]] = {}
@@ -85,16 +90,19 @@ class ChecklistScorer(Scorer):
         def over_items(found: np.ndarray) -> Ratio:
             return Ratio.of(np.where(answered, found, np.nan).reshape(shape[0], -1), is_share=True)
 
+        found = rulings(cases, verdicts, self._reduction)
         metrics = {
             "yes_rate": over_items(items.passed).mean,
             "vote_entropy": over_items(vote_entropy(items.share)).mean,
             "no_verdict": over_items(~items.counted).mean,
+            "missing_verdicts": float(np.mean(~items.counted, where=weights != 0)),
+            **_pass_rates(found, self._kinds),
         }
         figures = {
             "verifier_item_pass": over_items(satisfied(items, weights)),
             "no_verdict": over_items(~items.counted),
         }
-        details = [_details(case, items.passed[n], items.counted[n]) for n, case in enumerate(cases)]
+        details = [_details(of_reply, self._kinds) for of_reply in found]
         return Judgement(cases, items, Scores(values, metrics, figures, details))
 
     def audit(self, policy: Policy, run: Run) -> dict[str, Any] | None:
@@ -141,9 +149,27 @@ class _GoldAccuracy(Evaluator):
         return Evaluation(figures, figures)
 
 
-def _details(case: Case, passed: np.ndarray, counted: np.ndarray) -> dict[str, Any]:
-    """Each item's verdict, which is None where there was none."""
-    verdicts = zip(case.items, passed.tolist(), counted.tolist(), strict=False)
-    return {
-        "items": [{"text": x.text, "weight": x.weight, "passed": yes if valid else None} for x, yes, valid in verdicts]
-    }
+def _pass_rates(found: Sequence[Sequence[Ruling]], kinds: Kinds) -> dict[str, float]:
+    """Over the items that have a verdict. A kind with none in this step is left out."""
+    by_kind = defaultdict(list)
+    for ruling in (ruling for of_reply in found for ruling in of_reply):
+        if ruling.passed is not None and ruling.item.weight:
+            by_kind[kinds.of(ruling.item)].append(ruling.passed)
+    return {f"criterion_pass/{kind}": float(np.mean(passes)) for kind, passes in by_kind.items()}
+
+
+def _details(found: Sequence[Ruling], kinds: Kinds) -> dict[str, Any]:
+    """In `items`, "passed" is the judge's Yes. In `verdicts` it is what the response wants, so No for a harm."""
+    verdicts = [
+        {
+            "criterion": ruling.item.text,
+            "kind": kinds.of(ruling.item),
+            "weight": ruling.item.weight,
+            "passed": ruling.passed,
+            "score": ruling.score,
+            "judge_text": ruling.judge_text,
+        }
+        for ruling in found
+    ]
+    items = [{"text": ruling.item.text, "weight": ruling.item.weight, "passed": ruling.met} for ruling in found]
+    return {"items": items, "verdicts": verdicts}

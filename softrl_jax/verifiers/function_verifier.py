@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,9 +12,15 @@ from softrl_jax.errors import UserError, blaming
 from softrl_jax.objectives.checklist import INVALID, NO, YES, at_least
 from softrl_jax.runtime.awaiting import begun
 from softrl_jax.runtime.hosts import share_work
-from softrl_jax.verifiers.interface import Case, Verdicts, by_item
+from softrl_jax.verifiers.interface import Case, Verdicts, by_item, excerpts
 from softrl_jax.verifiers.judges import FunctionJudge
 from softrl_jax.verifiers.verdicts import parse_verdict
+
+
+class _Answer(NamedTuple):
+    chance: float  # P(Yes), which is NaN without a verdict.
+    shown: str  # What the function returned.
+    words: str | None  # The same, if it was text.
 
 
 @dataclass(frozen=True)
@@ -23,14 +29,20 @@ class FunctionVerifier:
 
     def __call__(self, cases: Sequence[Case], seed: int) -> Verdicts:
         answers = share_work(lambda share: self._answers(cases[share]), len(cases))
-        chances = np.reshape([chance for chance, _ in answers], (-1, self.judge.votes))
+        chances = np.reshape([answer.chance for answer in answers], (-1, self.judge.votes))
         votes = np.where(np.isnan(chances), INVALID, np.where(at_least(chances, self.judge.threshold), YES, NO))
         probability = np.ma.masked_invalid(chances).mean(-1).filled(np.nan)
-        unread = next((shown for chance, shown in answers if math.isnan(chance)), None)
-        return Verdicts(by_item(cases, votes.astype(np.int8), INVALID), by_item(cases, probability, np.nan), unread)
+        unread = next((answer.shown for answer in answers if math.isnan(answer.chance)), None)
+        words = np.array([answer.words for answer in answers], object).reshape(chances.shape)
+        return Verdicts(
+            by_item(cases, votes.astype(np.int8), INVALID),
+            by_item(cases, probability, np.nan),
+            unread,
+            excerpts(cases, words.tolist()),
+        )
 
-    def _answers(self, cases: Sequence[Case]) -> list[tuple[float, str]]:
-        """For each vote on each item: P(Yes), which is NaN without a verdict, and what the function returned."""
+    def _answers(self, cases: Sequence[Case]) -> list[_Answer]:
+        """For each vote on each item."""
         with blaming("the verifier's function raised"):
             waiting = [
                 begun(self.judge.function(case.prompt, case.response, item.text, **copy.deepcopy(case.columns)))
@@ -39,7 +51,7 @@ class FunctionVerifier:
                 for _ in range(self.judge.votes)
             ]
             answers = [wait() for wait in waiting]
-        return [(_chance(answer), str(answer)) for answer in answers]
+        return [_Answer(_chance(x), str(x), x if isinstance(x, str) else None) for x in answers]
 
 
 def _chance(answer: Any) -> float:

@@ -15,6 +15,7 @@ from softrl_jax.objectives.checklist import INVALID, NO, YES
 HOLISTIC = "holistic"  # The kind of an item that stands for a whole checklist.
 HOLISTIC_CRITERION = "The response does everything that the prompt asks."
 _RULE_COLUMNS = ("instruction_id_list", "kwargs", "ground_truth")
+_KEPT_START, _KEPT_END = 400, 600  # Characters of a judge's reply.
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Verdicts(NamedTuple):
     votes: np.ndarray  # [N, K, J] int8: YES, NO, INVALID or FAILED
     probability: np.ndarray  # [N, K] float32: P(Yes), or the valid votes' share of Yes; NaN with none
     unread: str | None = None  # One reply that had no verdict, to show the user.
+    texts: np.ndarray | None = None  # [N, K, J] objects: an `excerpt` of each vote's reply, or None
 
 
 class Verifier(Protocol):
@@ -65,12 +67,31 @@ def item_mask(cases: Sequence[Case]) -> np.ndarray:
     return np.arange(counts.max(initial=1)) < counts[:, None]
 
 
-def from_votes(cases: Sequence[Case], item_votes: Sequence[Sequence[int]], unread: str | None = None) -> Verdicts:
+def from_votes(
+    cases: Sequence[Case],
+    item_votes: Sequence[Sequence[int]],
+    unread: str | None = None,
+    item_texts: Sequence[Sequence[str | None]] | None = None,
+) -> Verdicts:
     """Verdicts from J votes on every item of every case, for a verifier that gives no probability."""
     votes = by_item(cases, item_votes, INVALID).astype(np.int8)
     valid = (votes >= NO).sum(-1)
     share = np.where(valid > 0, (votes == YES).sum(-1) / np.maximum(valid, 1), np.nan)
-    return Verdicts(votes, share.astype(np.float32), unread)
+    texts = None if item_texts is None else excerpts(cases, item_texts)
+    return Verdicts(votes, share.astype(np.float32), unread, texts)
+
+
+def excerpts(cases: Sequence[Case], item_texts: Sequence[Sequence[str | None]]) -> np.ndarray:
+    """[N, K, J], from the J replies about every item of every case."""
+    short = [[excerpt(text) if text else None for text in texts] for texts in item_texts]
+    return by_item(cases, np.array(short, object), np.array(None))
+
+
+def excerpt(text: str) -> str:
+    """A reply's start and its end, as either may hold the verdict."""
+    if len(text) > _KEPT_START + _KEPT_END:
+        text = f"{text[:_KEPT_START]} … {text[-_KEPT_END:]}"
+    return text.encode(errors="replace").decode()  # JSON can spell half of a surrogate pair, which no file can hold.
 
 
 def shown_reply(text: str | None, finished: bool) -> str:
@@ -82,9 +103,9 @@ def with_flips(verifier: Verifier, rate: float) -> Verifier:
     """A worse verifier: each item's verdict, which is all of its votes, is reversed with probability `rate`."""
 
     def flipped(cases: Sequence[Case], seed: int) -> Verdicts:
-        votes, probability, unread = verifier(cases, seed)
+        votes, probability, unread, texts = verifier(cases, seed)
         flip = np.random.default_rng([seed, 1]).random(probability.shape) < rate
         votes = np.where(flip[..., None] & (votes >= NO), 1 - votes, votes)
-        return Verdicts(votes, np.where(flip, 1 - probability, probability), unread)
+        return Verdicts(votes, np.where(flip, 1 - probability, probability), unread, texts)
 
     return flipped if rate else verifier

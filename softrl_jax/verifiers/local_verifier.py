@@ -112,9 +112,9 @@ class LocalVerifier:
             for k, question in enumerate(family)
         ]
         unread = (shown_reply(x.text, x.finished) for row in replies for x in row if _verdict(x) == INVALID)
-        return from_votes(
-            cases, [list(map(_verdict, row)) or [FAILED] * repeats for row in replies], next(unread, None)
-        )
+        votes = [list(map(_verdict, row)) or [FAILED] * repeats for row in replies]
+        texts = [[reply.text for reply in row] or [""] * repeats for row in replies]
+        return from_votes(cases, votes, next(unread, None), texts)
 
     def _batches(self, families: Sequence[Family], order: list[int], per_doubling: int) -> list[Prompts]:
         count, rows = min(self.judge.batch_size, bucket(len(families), 1)), max(map(len, families))

@@ -47,7 +47,8 @@ class RemoteVerifier:
             for replies, row in zip(answers, votes, strict=True)
             if INVALID in row
         )
-        return from_votes(cases, votes, next(unread, None))
+        texts = [[text for text, _ in replies] if replies else [None] * self.judge.votes for replies in answers]
+        return from_votes(cases, votes, next(unread, None), texts)
 
     def close(self) -> None:
         self._server.close()

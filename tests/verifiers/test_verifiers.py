@@ -54,7 +54,7 @@ CASES = [
 
 
 def test_shared_verification_equals_one_pass_an_item_and_votes_are_draws_from_it(verifier):
-    votes, probability, _ = verifier(CASES, 0)
+    votes, probability, *_ = verifier(CASES, 0)
     ids = pad_left([row for family in verifier.contexts(CASES) for row in family], 6, 40)
     assert (ids == 3).sum(-1).tolist() == [1] * 6 and not (ids == 0).any()
     model = verifier.lm.model
@@ -104,7 +104,7 @@ def test_a_template_with_other_braces_is_refused(field):
 
 def test_flips_reverse_the_stated_share_of_verdicts():
     cases = [Case("", "", (Item(""), Item("")))] * 2000
-    votes, probability, _ = with_flips(lambda cases, seed: from_votes(cases, [[YES, YES, INVALID]] * 4000), 0.3)(
+    votes, probability, *_ = with_flips(lambda cases, seed: from_votes(cases, [[YES, YES, INVALID]] * 4000), 0.3)(
         cases, 0
     )
     assert (votes[..., 0] == NO).mean() == pytest.approx(0.3, abs=0.02)
