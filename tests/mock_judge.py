@@ -1,5 +1,6 @@
 """An OpenAI-compatible server on loopback, as the fixture `mock`."""
 
+import contextlib
 import json
 import sys
 import threading
@@ -25,6 +26,8 @@ class Handler(BaseHTTPRequestHandler):
             return time.sleep(1.5)
         choice = {"message": {"role": "assistant", "content": reply}, "finish_reason": "stop" if reply else "length"}
         body = {"choices": [choice] * min(request.get("n", 1), self.server.most_choices)}
+        if self.server.usage:
+            body["usage"] = self.server.usage
         if isinstance(reply, int):
             body = {"error": {"message": f"refused {self.headers['Authorization']}"}}
         return self.send(reply if isinstance(reply, int) else 200, body)
@@ -48,14 +51,23 @@ class MockServer(ThreadingHTTPServer):
             super().handle_error(request, client_address)
 
 
-@pytest.fixture
-def mock(tmp_path, monkeypatch):
-    monkeypatch.setenv("SOFTRL_CACHE", str(tmp_path / "cache"))
+@contextlib.contextmanager
+def served():
     server = MockServer(("127.0.0.1", 0), Handler)
     server.requests, server.most_choices, server.reply = [], 99, lambda question: "Yes"
     server.respond = lambda request: None
+    server.usage = None  # What each reply reports.
     server.url = f"http://127.0.0.1:{server.server_port}/v1"
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    yield server
-    server.shutdown()
-    server.server_close()
+    try:
+        yield server
+    finally:
+        server.shutdown()
+        server.server_close()
+
+
+@pytest.fixture
+def mock(tmp_path, monkeypatch):
+    monkeypatch.setenv("SOFTRL_CACHE", str(tmp_path / "cache"))
+    with served() as server:
+        yield server

@@ -3,6 +3,7 @@
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,18 +12,22 @@ import numpy as np
 from softrl_jax.data.examples import Example
 from softrl_jax.data.splits import PromptSet, Splits
 from softrl_jax.models.config import ModelConfig
+from softrl_jax.objectives.mixing import Mixture
 from softrl_jax.reporting.intervals import Ratio
+from softrl_jax.rewards.ledger import Ledger
 from softrl_jax.training.evaluation import Evaluator
 from softrl_jax.training.passes import Term
 from softrl_jax.training.policy import Policy
 from softrl_jax.training.run_folder import Run
 from softrl_jax.training.settings import Compute, GrpoSettings
 from softrl_jax.training.text_steps import Samples
+from softrl_jax.verifiers.judges import Judge
 
 RewardState = Mapping[str, Any]  # What a reward carries from step to step. It is checkpointed as JSON.
 
 
-class Training(NamedTuple):
+@dataclass(frozen=True)
+class Training:
     """The run that a reward is started in."""
 
     run: Run
@@ -30,6 +35,7 @@ class Training(NamedTuple):
     max_new_tokens: int
     batch_size: int  # Responses written at once outside a training step.
     held_out: PromptSet  # Nothing may be trained on these.
+    ledgers: dict[str, Ledger] = field(default_factory=dict)  # Shared by the rewards that ask one model.
 
 
 class Setup(NamedTuple):
@@ -39,6 +45,13 @@ class Setup(NamedTuple):
     compute: Compute
     stack: contextlib.ExitStack  # Closed when the job ends.
     training: Training | None = None  # None where a model is only evaluated.
+
+
+class Inquiry(NamedTuple):
+    """What an audit that the user has asked for does, beyond measuring a judge against labels."""
+
+    probes: int  # How many prompts are probed.
+    compare: Judge | None = None
 
 
 class Scores(NamedTuple):
@@ -68,7 +81,11 @@ class Scorer(ABC):
         """Called on every scorer before `score` is on any, so that those which wait can wait together."""
         return
 
-    def audit(self, policy: Policy, run: Run) -> dict[str, Any] | None:
+    def forecast(self, mixture: Mixture, scale_prompts: int) -> None:
+        """Says what the rest of the run will cost, if anything. Bootstrapped scales have their prompts scored too."""
+        return
+
+    def audit(self, policy: Policy, run: Run, inquiry: Inquiry | None = None) -> dict[str, Any] | None:
         """Measures the reward against labels, if it has any, and records that in the run's folder."""
         return None
 

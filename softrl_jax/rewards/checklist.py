@@ -28,14 +28,12 @@ from softrl_jax.rewards.base import Reward, Scorer, Setup
 from softrl_jax.rewards.checklist_data import Ablation, require_checklists, with_checklists
 from softrl_jax.rewards.checklist_scorer import AUDIT_FILES, Audit, ChecklistScorer
 from softrl_jax.rewards.gold_labels import GoldParts, RuleLabels, gold_parts
-from softrl_jax.rewards.sampling import sample_of
+from softrl_jax.rewards.judging import verifier_in
 from softrl_jax.runtime.digests import digest, digest_of_value
 from softrl_jax.training.text_steps import Samples
 from softrl_jax.verifiers.gold import Gold, read_gold
 from softrl_jax.verifiers.interface import HOLISTIC, Case, Verifier, columns_for
-from softrl_jax.verifiers.judges import Judge, LocalJudge, PolicyJudge, RuleJudge
-from softrl_jax.verifiers.kinds import Kinds
-from softrl_jax.verifiers.local_verifier import LocalVerifier
+from softrl_jax.verifiers.judges import Judge, LocalJudge, RuleJudge
 from softrl_jax.verifiers.opening import identity_of, open_verifier, reduction_of
 from softrl_jax.verifiers.oracle import RuleVerifier
 
@@ -97,7 +95,7 @@ class ChecklistReward(Reward):
         return self.ablation.degraded(examples) if self.ablation else examples
 
     def start(self, setup: Setup) -> Scorer:
-        return self.scorer(setup, self._verifier_for(setup), self.gold_parts(setup).held_out)
+        return self.scorer(setup, verifier_in(setup, self.judge), self.gold_parts(setup).held_out)
 
     def parameters(self, name: str, cache: Path) -> dict[str, Any]:
         own = {"partial_credit": self.partial_credit, "item_score": self.item_score, "ablation": repr(self.ablation)}
@@ -154,20 +152,7 @@ class ChecklistReward(Reward):
         if setup.training and gold and (judged := self.as_judged(gold)):
             criterion = self.ablation.holistic_criterion if self.ablation else None
             audit = Audit(gold, judged, criterion, setup.training.grpo.prompts * setup.training.grpo.group_size)
-        kinds = Kinds([self._items(x) for split in setup.splits for x in sample_of(split)])
-        return ChecklistScorer(self.case, verifier_for, self.judge, self.reduction, setup.seed, kinds, audit)
-
-    def _verifier_for(self, setup: Setup) -> Callable[[Variables], Verifier]:
-        judge, lm = self.judge, setup.policy.lm
-        if isinstance(judge, PolicyJudge):
-            return functools.partial(LocalVerifier, judge, lm)
-        if isinstance(judge, RuleJudge):
-            verifier: Verifier = RuleVerifier([example for split in setup.splits for example in split])
-        else:
-            # The replies belong to this run: another judge may be served under the same name tomorrow.
-            replies = setup.compute.cache / "replies" / setup.training.run.record["id"] if setup.training else None
-            verifier = open_verifier(judge, setup.stack, setup.compute.dtype, lm, replies)
-        return lambda variables: verifier
+        return ChecklistScorer(self.case, verifier_for, self.judge, self.reduction, setup, audit)
 
     def _items(self, example: Example) -> tuple[Item, ...]:
         if self.ablation and self.ablation.holistic:
@@ -184,8 +169,7 @@ class ChecklistReward(Reward):
         stack = contextlib.ExitStack()
         weakref.finalize(self, stack.close)
         verifier = open_verifier(self.judge, stack)
-        scorer = ChecklistScorer(self.case, lambda variables: verifier, self.judge, self.reduction, 0, Kinds())
-        return scorer, itertools.count()
+        return ChecklistScorer(self.case, lambda variables: verifier, self.judge, self.reduction), itertools.count()
 
 
 def _is_column(value: Any, rows: int) -> bool:

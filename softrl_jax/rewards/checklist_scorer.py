@@ -8,11 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from softrl_jax.data.examples import Example
+from softrl_jax.data.splits import Splits
 from softrl_jax.data.writing import write_json, write_json_lines
+from softrl_jax.errors import UserError
 from softrl_jax.models.decoder import Variables
 from softrl_jax.objectives.checklist import Reduction, Tally, checklist_reward, satisfied, tally, vote_entropy
+from softrl_jax.objectives.mixing import Mixture
 from softrl_jax.reporting.intervals import Ratio
-from softrl_jax.rewards.base import RewardState, Scorer, Scores
+from softrl_jax.rewards.base import Inquiry, RewardState, Scorer, Scores, Setup
+from softrl_jax.rewards.judging import probes_for, verifier_in, workloads
+from softrl_jax.rewards.sampling import sample_of
 from softrl_jax.training.evaluation import Evaluation, Evaluator
 from softrl_jax.training.keys import step_seed
 from softrl_jax.training.policy import Policy
@@ -20,14 +25,19 @@ from softrl_jax.training.run_folder import Run
 from softrl_jax.training.text_steps import TRAINING, Samples
 from softrl_jax.verifiers import audit
 from softrl_jax.verifiers.coverage import VerdictCoverage
+from softrl_jax.verifiers.examination import Examinee, Material, announce_costs, examine
+from softrl_jax.verifiers.forecast import announce
 from softrl_jax.verifiers.gold import Gold
 from softrl_jax.verifiers.interface import Case, Verifier, item_weights, with_flips
-from softrl_jax.verifiers.judges import Judge, PolicyJudge
+from softrl_jax.verifiers.judges import Judge, PolicyJudge, RemoteJudge, RuleJudge, second_to
 from softrl_jax.verifiers.kinds import Kinds
+from softrl_jax.verifiers.opening import reduction_of
 from softrl_jax.verifiers.remote_verifier import RemoteVerifier
 from softrl_jax.verifiers.rulings import Ruling, rulings
+from softrl_jax.verifiers.usage import Meter
 
 AUDIT_FILES = ("audit.json", "gold.jsonl")
+_INQUIRY_PARTS = ("probes", "comparison")  # Each has a file of its own.
 
 
 class Audit(NamedTuple):
@@ -52,21 +62,34 @@ class ChecklistScorer(Scorer):
         verifier_for: Callable[[Variables], Verifier],
         judge: Judge,
         reduction: Reduction,
-        seed: int,
-        kinds: Kinds,
+        setup: Setup | None = None,
         against: Audit | None = None,
     ) -> None:
+        """There is no `setup` where another trainer calls the reward."""
         self._case_of, self._verifier_for, self._judge = case_of, verifier_for, judge
-        self._reduction, self._seed, self._against = reduction, seed, against
-        self._kinds = kinds
+        self._reduction, self._setup, self._against = reduction, setup, against
+        self._seed = setup.seed if setup else 0
+        splits = setup.splits if setup else Splits(())
+        self._kinds = Kinds([case_of(example, "").items for split in splits for example in sample_of(split)])
         self._learns = isinstance(judge, PolicyJudge)
         self._coverage = VerdictCoverage(self._learns)
         self._rates: dict[int, dict[str, float]] = {}
-        self.evaluators = [_GoldAccuracy(self.gold_rates)] if against else []
+        verifier = verifier_for({}) if isinstance(judge, RemoteJudge) else None
+        self._remote = verifier if isinstance(verifier, RemoteVerifier) else None
+        self.evaluators: list[Evaluator] = [_GoldAccuracy(self.gold_rates)] if against else []
+        if self._remote and (against or splits.held_out or splits.validation):
+            self.evaluators.append(_EvaluationUsage(self._remote.meter))
+
+    def forecast(self, mixture: Mixture, scale_prompts: int) -> None:
+        if self._remote and self._setup and (training := self._setup.training):
+            work = workloads(self._setup, training, self._case_of, mixture, scale_prompts)
+            if not training.run.checkpoints(TRAINING).steps():
+                work |= self._material().workloads()
+            announce(self._remote.judge, work, self._remote.meter.spent)
 
     def preview(self, samples: Samples, whole: bool) -> None:
-        if isinstance(verifier := self._verifier_for(samples.variables), RemoteVerifier):
-            verifier.begin(self._cases(samples), whole)
+        if self._remote:
+            self._remote.begin(self._cases(samples), whole)
 
     def begin(self, samples: Samples) -> None:
         self.preview(samples, whole=True)
@@ -98,6 +121,8 @@ class ChecklistScorer(Scorer):
             "missing_verdicts": float(np.mean(~items.counted, where=weights != 0)),
             **_pass_rates(found, self._kinds),
         }
+        if self._remote and samples.purpose == TRAINING:
+            metrics |= self._remote.meter.take_unlogged().metrics()
         figures = {
             "verifier_item_pass": over_items(satisfied(items, weights)),
             "no_verdict": over_items(~items.counted),
@@ -105,19 +130,29 @@ class ChecklistScorer(Scorer):
         details = [_details(of_reply, self._kinds) for of_reply in found]
         return Judgement(cases, items, Scores(values, metrics, figures, details))
 
-    def audit(self, policy: Policy, run: Run) -> dict[str, Any] | None:
-        if not (against := self._against):
+    def audit(self, policy: Policy, run: Run, inquiry: Inquiry | None = None) -> dict[str, Any] | None:
+        """Training makes no `inquiry`, and so pays for no probe."""
+        material = self._material()
+        examinees = [Examinee(self._judge, self._verifier_for(policy.variables()), self._reduction)]
+        if inquiry and self._setup:
+            if inquiry.compare:
+                examinees.append(self._second(self._setup, inquiry.compare, policy))
+            material = material._replace(probes=probes_for(self._setup.splits.training, inquiry.probes, self._case_of))
+            announce_costs(examinees, material)
+        if not material.cases():
             return None
-        verifier, seed = self._verifier(policy.variables()), step_seed(self._seed, "audit")
-        report = audit.full_audit(
-            verifier, against.gold, self._reduction, seed, against.holistic_criterion, against.samples, self._learns
-        )
-        rates = report["overall"] if against.judged is against.gold else report["theory"]["holistic_rates"]
-        self._rates = {0: rates}
-        advice = "; that is near chance, so its reward will teach little" if rates["balanced_accuracy"] < 0.6 else ""
-        logging.getLogger(__name__).info("audit: balanced accuracy %.2f%s", rates["balanced_accuracy"], advice)
-        run.write("audit.json", write_json, report)
-        run.write("gold.jsonl", write_json_lines, against.gold.rows())
+        report = examine(examinees, material, step_seed(self._seed, "audit"))
+        for name in _INQUIRY_PARTS:
+            if name in report:
+                run.write(f"{name}.json", write_json, report[name])
+        if against := self._against:
+            rates = report["overall"] if against.judged is against.gold else report["theory"]["holistic_rates"]
+            self._rates = {0: rates}
+            accuracy = rates["balanced_accuracy"]
+            advice = "; that is near chance, so its reward will teach little" if accuracy < 0.6 else ""
+            logging.getLogger(__name__).info("audit: balanced accuracy %.2f%s", accuracy, advice)
+            run.write("audit.json", write_json, {key: x for key, x in report.items() if key not in _INQUIRY_PARTS})
+            run.write("gold.jsonl", write_json_lines, against.gold.rows())
         return report
 
     def gold_rates(self, variables: Variables, step: int) -> dict[str, float] | None:
@@ -131,6 +166,21 @@ class ChecklistScorer(Scorer):
 
     def finish(self) -> None:
         self._coverage.require()
+
+    def _material(self) -> Material:
+        if not (against := self._against):
+            return Material()
+        return Material(against.gold, holistic_criterion=against.holistic_criterion, samples=against.samples)
+
+    def _second(self, setup: Setup, judge: Judge, policy: Policy) -> Examinee:
+        if further := [name for name in judge.columns if name not in self._judge.columns]:
+            raise UserError(f"only the second judge reads the column '{further[0]}'; let the two change places")
+        if isinstance(judge, RuleJudge):
+            raise UserError("the rules cannot be the second judge: they already label the prompts that have them")
+        verifier = verifier_in(setup, second_to(self._judge, judge))(policy.variables())
+        return Examinee(
+            judge, verifier, reduction_of(judge, self._reduction.partial_credit, self._reduction.item_score)
+        )
 
     def _verifier(self, variables: Variables) -> Verifier:
         return with_flips(self._verifier_for(variables), self._judge.flip_rate)
@@ -147,6 +197,16 @@ class _GoldAccuracy(Evaluator):
         rates = self._rates(variables, step)
         figures = {f"verifier_{name}": rates[name] for name in ("balanced_accuracy", "sensitivity", "specificity")}
         return Evaluation(figures, figures)
+
+
+class _EvaluationUsage(Evaluator):
+    """It follows the evaluators that ask the judge, so that what they use is not logged as the next step's."""
+
+    def __init__(self, meter: Meter) -> None:
+        self._meter = meter
+
+    def evaluate(self, variables: Variables, step: int) -> Evaluation:
+        return Evaluation({}, {f"evaluation_{name}": x for name, x in self._meter.take_unlogged().metrics().items()})
 
 
 def _pass_rates(found: Sequence[Sequence[Ruling]], kinds: Kinds) -> dict[str, float]:

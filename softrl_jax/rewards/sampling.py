@@ -2,12 +2,14 @@
 
 import random
 from collections.abc import Sequence
+from typing import TypeVar
 
-from softrl_jax.data.examples import Example
 from softrl_jax.data.splits import DATA_SEED
 
+Value = TypeVar("Value")
 
-def sample_of(examples: Sequence[Example], count: int = 512) -> list[Example]:
+
+def sample_of(examples: Sequence[Value], count: int = 512) -> list[Value]:
     """The same ones every time, in their own order. Only those are read."""
     indices = random.Random(DATA_SEED).sample(range(len(examples)), min(count, len(examples)))
     return [examples[index] for index in sorted(indices)]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from softrl_jax.models.decoder import Variables
-from softrl_jax.rewards.base import RewardState, Scorer, Scores, Setup
+from softrl_jax.rewards.base import Inquiry, RewardState, Scorer, Scores, Setup
 from softrl_jax.rewards.checklist import ChecklistReward
 from softrl_jax.rewards.checklist_scorer import ChecklistScorer
 from softrl_jax.sverl.cotraining import CoTraining, Stabilisers
@@ -71,8 +71,8 @@ class _SelfVerifyingScorer(Scorer):
         self._monitor.yes_rate = scores.metrics["yes_rate"]
         return scores._replace(metrics={**scores.metrics, **metrics}, side_terms=terms, state={"replay": replay})
 
-    def audit(self, policy: Policy, run: Run) -> dict[str, Any] | None:
-        return self._votes.audit(policy, run)
+    def audit(self, policy: Policy, run: Run, inquiry: Inquiry | None = None) -> dict[str, Any] | None:
+        return self._votes.audit(policy, run, inquiry)
 
     def finish(self) -> None:
         self._votes.finish()

@@ -6,9 +6,8 @@ import numpy as np
 
 from softrl_jax.objectives.checklist import Reduction, tally
 from softrl_jax.verifiers import theory
-from softrl_jax.verifiers.coverage import VerdictCoverage
 from softrl_jax.verifiers.gold import Gold
-from softrl_jax.verifiers.interface import Verdicts, Verifier, by_item, item_mask, item_weights
+from softrl_jax.verifiers.interface import Verdicts, Verifier, by_item, item_weights
 
 _BINS = 10
 
@@ -81,17 +80,13 @@ def audit(gold: Gold, verdicts: Verdicts, reduction: Reduction) -> dict[str, Any
 def full_audit(
     verifier: Verifier,
     gold: Gold,
+    verdicts: Verdicts,
     reduction: Reduction,
     seed: int,
     holistic_criterion: str | None,
     samples: int,
-    learns: bool = False,
 ) -> dict[str, Any]:
-    """The verifier on each item. With a criterion, on whole responses too, and which reward the theory favours."""
-    verdicts = verifier(gold.cases, seed)
-    items, coverage = tally(verdicts.votes, reduction), VerdictCoverage(learns)
-    coverage.note(len(gold.cases), items.where(item_mask(gold.cases) & ~items.missing), verdicts)
-    coverage.require()
+    """Its `verdicts` on each item. With a criterion, on whole responses too, and which reward the theory favours."""
     report = audit(gold, verdicts, reduction)
     if holistic_criterion:
         whole = gold.holistic(holistic_criterion)

@@ -2,10 +2,11 @@
 
 import logging
 from collections import deque
+from collections.abc import Sequence
 
 from softrl_jax.errors import UserError
-from softrl_jax.objectives.checklist import Tally
-from softrl_jax.verifiers.interface import Verdicts
+from softrl_jax.objectives.checklist import Reduction, Tally, tally
+from softrl_jax.verifiers.interface import Case, Verdicts, item_mask
 
 _LEAST_SHARE = 0.1
 # A verdict on a verifier needs this many prompts and items, so that one odd prompt cannot stop a run.
@@ -43,3 +44,10 @@ class VerdictCoverage:
     @staticmethod
     def _is_enough(calls: list[tuple[int, int, int]]) -> bool:
         return sum(call[0] for call in calls) >= _PROMPTS and sum(call[1] for call in calls) >= _ITEMS
+
+
+def require_verdicts(cases: Sequence[Case], verdicts: Verdicts, reduction: Reduction, learns: bool) -> None:
+    """The same test, of one call."""
+    items, coverage = tally(verdicts.votes, reduction), VerdictCoverage(learns)
+    coverage.note(len(cases), items.where(item_mask(cases) & ~items.missing), verdicts)
+    coverage.require()

@@ -43,15 +43,21 @@ class FunctionVerifier:
 
     def _answers(self, cases: Sequence[Case]) -> list[_Answer]:
         """For each vote on each item."""
+        names = self.judge.columns
         with blaming("the verifier's function raised"):
             waiting = [
-                begun(self.judge.function(case.prompt, case.response, item.text, **copy.deepcopy(case.columns)))
+                begun(self.judge.function(case.prompt, case.response, item.text, **self._columns(case, names)))
                 for case in cases
                 for item in case.items
                 for _ in range(self.judge.votes)
             ]
             answers = [wait() for wait in waiting]
         return [_Answer(_chance(x), str(x), x if isinstance(x, str) else None) for x in answers]
+
+    @staticmethod
+    def _columns(case: Case, names: Sequence[str]) -> dict[str, Any]:
+        """Its own, as a case that two judges share has the columns of both."""
+        return copy.deepcopy({name: case.columns[name] for name in names})
 
 
 def _chance(answer: Any) -> float:

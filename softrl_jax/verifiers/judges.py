@@ -1,15 +1,23 @@
 """Descriptions of verifiers. Making one checks it, and loads nothing: `opening.open_verifier` does that."""
 
 import inspect
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from numbers import Real
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from softrl_jax.data.tables import Source
 from softrl_jax.errors import UserError
 from softrl_jax.verifiers.server import check_address
+from softrl_jax.verifiers.server_client import KEY_VARIABLE
+from softrl_jax.verifiers.server_protocol import token_limit
 from softrl_jax.verifiers.templates import TEMPLATES, columns_of
+from softrl_jax.verifiers.usage import Budget
+
+SECOND_KEY_VARIABLE = "SOFTRL_SECOND_API_KEY"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +39,11 @@ class Judge:
     def columns(self) -> tuple[str, ...]:
         """The columns of the data that it reads, beside the prompt and the checklist."""
         return ()
+
+    @property
+    def name(self) -> str:
+        """For people to tell two judges apart by."""
+        return getattr(self, "model", "") or type(self).__name__.removesuffix("Judge").lower()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,10 +86,27 @@ class RemoteJudge(ModelJudge):
     retries: int = 4
     timeout: float = 120.0
     max_failed_share: float = 0.2
+    budget_requests: float | None = None  # A run stops when it has used this many, over all of its resumes.
+    budget_tokens: float | None = None  # The same, for prompt and completion tokens together.
+    key_variable: str = KEY_VARIABLE  # The environment variable that holds the server's key.
 
     def __post_init__(self) -> None:
         check_address(self.base_url)
         super().__post_init__()
+        for limit in self.budget:
+            if limit is not None and (isinstance(limit, bool) or not isinstance(limit, Real) or not limit >= 0):
+                raise UserError(f"budget_requests and budget_tokens take a number that is 0 or more, not {limit!r}")
+        if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", str(self.key_variable)):
+            raise UserError("key_variable takes the name of an environment variable in capitals, and not the key")
+
+    @property
+    def budget(self) -> Budget:
+        return Budget(self.budget_requests, self.budget_tokens)
+
+    @property
+    def reply_limit(self) -> int:
+        """In tokens."""
+        return token_limit(self.extra_body) or self.max_new_tokens
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,6 +146,10 @@ class FunctionJudge(Judge):
         named = [x for x in further if x.kind in (x.POSITIONAL_OR_KEYWORD, x.KEYWORD_ONLY)]
         return tuple(parameter.name for parameter in named if parameter.default is parameter.empty)
 
+    @property
+    def name(self) -> str:
+        return getattr(self.function, "__name__", "function")
+
 
 @dataclass(frozen=True, kw_only=True)
 class RuleJudge(Judge):
@@ -144,6 +178,20 @@ def from_function(function: Callable[..., Any], **options: Any) -> FunctionJudge
     It may be async. Any further parameter without a default takes the data's column of that name.
     """
     return _described(FunctionJudge, options, function=function)
+
+
+def second_to(first: Judge, second: Judge) -> Judge:
+    """`second`, to be compared with `first`. On another server it has a key of its own, and never gets the first's."""
+    if not (isinstance(first, RemoteJudge) and isinstance(second, RemoteJudge)):
+        return second
+    same_server = urlsplit(first.base_url)[:2] == urlsplit(second.base_url)[:2]
+    if same_server or not first.key_variable == second.key_variable == KEY_VARIABLE:
+        return second
+    return replace(second, key_variable=SECOND_KEY_VARIABLE)
+
+
+def columns_of_all(judges: Sequence[Judge]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name for judge in judges for name in judge.columns))
 
 
 def _described(kind: Any, options: Mapping[str, Any], **given: Any) -> Any:

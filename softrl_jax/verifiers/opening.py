@@ -17,9 +17,13 @@ from softrl_jax.verifiers.interface import Verifier
 from softrl_jax.verifiers.judges import FunctionJudge, Judge, LocalJudge, RemoteJudge
 from softrl_jax.verifiers.local_verifier import LocalVerifier
 from softrl_jax.verifiers.remote_verifier import RemoteVerifier
+from softrl_jax.verifiers.usage import Meter
 
 # These say how the verdicts are fetched, or have an identity of their own.
-_NOT_COMPARED = ("base_url", "concurrency", "retries", "timeout", "max_failed_share", "batch_size", "function", "gold")
+_NOT_COMPARED = (
+    *("base_url", "key_variable", "concurrency", "retries", "timeout", "max_failed_share", "batch_size"),
+    *("budget_requests", "budget_tokens", "function", "gold"),
+)
 
 
 def open_verifier(
@@ -28,13 +32,14 @@ def open_verifier(
     dtype: str = "bfloat16",
     beside: LanguageModel | None = None,
     replies: Path | None = None,
+    meter: Meter | None = None,
 ) -> Verifier:
     """A verifier that needs no policy. `stack` closes it, and a server's replies are kept in the folder `replies`.
 
     A local one shares the devices of the model that it runs `beside`.
     """
     if isinstance(judge, RemoteJudge):
-        return stack.enter_context(contextlib.closing(RemoteVerifier(judge, replies)))
+        return stack.enter_context(contextlib.closing(RemoteVerifier(judge, replies, meter)))
     if isinstance(judge, FunctionJudge):
         return FunctionVerifier(judge)
     if isinstance(judge, LocalJudge) and judge.model:

@@ -17,8 +17,9 @@ from urllib.parse import urlsplit
 
 from softrl_jax.errors import UserError
 from softrl_jax.verifiers.server_cache import ReplyCache
-from softrl_jax.verifiers.server_client import KEY_VARIABLE, Client, Limits
+from softrl_jax.verifiers.server_client import KEY_VARIABLE, Account, Client, Limits
 from softrl_jax.verifiers.server_protocol import OUTAGES, TOKEN_LIMITS, Fault, Kind, Reply
+from softrl_jax.verifiers.usage import Budget, Meter
 
 Outcome = list[Reply] | Fault
 # Refused questions stop a run only when they are too many to be a few bad prompts.
@@ -119,15 +120,19 @@ class Server:
         max_failed_share: float = 0.2,
         extra_body: Mapping[str, Any] | None = None,
         usable: Callable[[Reply], bool] = has_content,
+        key_variable: str = KEY_VARIABLE,
+        meter: Meter | None = None,
+        budget: Budget | None = None,
     ) -> None:
         check_address(base_url)
         if not model:
             raise UserError("give the name of the model that the server runs")
         if choices < 1 or concurrency < 1 or retries < 0 or timeout <= 0:
             raise UserError("a server's votes, concurrency and timeout must be above 0, and its retries at least 0")
-        self._key = os.environ.get(KEY_VARIABLE, "").strip()
-        if not re.fullmatch(r"[!-~]*(?: [!-~]+)*", self._key):
-            raise UserError(f"{KEY_VARIABLE} holds a line break or another character that a header cannot")
+        key = os.environ.get(key_variable, "").strip()
+        if not re.fullmatch(r"[!-~]*(?: [!-~]+)*", key):
+            raise UserError(f"{key_variable} holds a line break or another character that a header cannot")
+        self._account = Account(key, key_variable, meter or Meter(), budget or Budget())
         self.choices = choices
         self._base_url = base_url.rstrip("/")
         self._parameters = _parameters(model, max_tokens, temperature, extra_body or {})
@@ -146,7 +151,7 @@ class Server:
     def ask(self, questions: Sequence[str], prompts: Sequence[str] | None = None) -> list[list[Reply] | None]:
         """`choices` replies to each question, or None where there are none.
 
-        Raises UserError for an outage, for a fault that lasts, and when nearly every question is refused.
+        Raises UserError for an outage or a fault that lasts, at the budget, and when nearly every question is refused.
         Faults that all concern one of the questions' `prompts` are taken for that prompt's, and not the server's.
         """
         try:
@@ -175,7 +180,7 @@ class Server:
 
     def _send(self, questions: Sequence[str]) -> _Session:
         if self._session is None:
-            self._session = _Session(Client(self._base_url, self._key, self._parameters, self._limits))
+            self._session = _Session(Client(self._base_url, self._account, self._parameters, self._limits))
         for question in questions:
             self._session.submit(question, self._answer)
         return self._session

@@ -17,18 +17,30 @@ from softrl_jax.verifiers.server_protocol import (
     Kind,
     Reply,
     read_response,
+    read_usage,
     remedy,
+    token_limit,
 )
+from softrl_jax.verifiers.usage import Budget, Meter, Usage, tokens_in
 
 KEY_VARIABLE = "SOFTRL_API_KEY"  # Not OPENAI_API_KEY, which would be sent to whatever server a config names.
 _FIRST_WAIT, _LONGEST_WAIT, _LONGEST_NAMED_WAIT = 0.5, 8.0, 120.0  # Seconds.
 _PROBE = "Reply with the word Yes."
+_BUDGET_POLL = 0.01  # Seconds. A meter may serve several event loops, so none of them can be woken.
+_UNLIMITED_REPLY = 4096  # The tokens reserved for a reply that has no limit.
 
 
 class Limits(NamedTuple):
     concurrency: int
     retries: int
     timeout: float
+
+
+class Account(NamedTuple):
+    key: str
+    key_variable: str  # Where the key came from.
+    meter: Meter
+    budget: Budget
 
 
 class Throttle:
@@ -72,15 +84,16 @@ class Attempt(NamedTuple):
 class Client:
     """Lives in one event loop. `parameters` is the request without its messages and `n`."""
 
-    def __init__(self, base_url: str, key: str, parameters: Mapping[str, Any], limits: Limits) -> None:
+    def __init__(self, base_url: str, account: Account, parameters: Mapping[str, Any], limits: Limits) -> None:
         import httpx2
 
         self._url = f"{base_url}/chat/completions"
-        self._key = key
+        self._account = account
+        self._key = account.key
         self._parameters = dict(parameters)
         self._limits = limits
         self._http = httpx2.AsyncClient(
-            headers={"Authorization": f"Bearer {key or 'none'}", "Content-Type": "application/json"},
+            headers={"Authorization": f"Bearer {self._key or 'none'}", "Content-Type": "application/json"},
             timeout=None,  # Its own limit is for each read, which a trickling server never reaches.
             limits=httpx2.Limits(max_connections=None, max_keepalive_connections=limits.concurrency),
             follow_redirects=True,
@@ -160,7 +173,7 @@ class Client:
                 return Attempt(self._outage, crowded=False)
             cuts_when_sent = throttle.cuts
             crowded = throttle.in_flight > 1
-            outcome = await self._post(request)
+            outcome = await self._post_within_budget(request)
             crowded = crowded or throttle.in_flight > 1
             if not isinstance(outcome, Fault):
                 self._has_answered = True
@@ -178,22 +191,39 @@ class Client:
                     self._outage = outcome
             return Attempt(outcome, crowded)
 
-    async def _post(self, request: Mapping[str, Any]) -> list[Reply] | Fault:
+    async def _post_within_budget(self, request: Mapping[str, Any]) -> list[Reply] | Fault:
+        meter = self._account.meter
+        reply_tokens = request.get("n", 1) * (token_limit(request) or _UNLIMITED_REPLY)
+        most = _unanswered(request)._replace(completion_tokens=reply_tokens)
+        while not meter.reserve(most, self._account.budget):
+            await asyncio.sleep(_BUDGET_POLL)
+        used = Usage()
+        try:
+            outcome, used = await self._post(request)
+        except asyncio.CancelledError:
+            used = _unanswered(request)
+            raise
+        finally:
+            meter.charge(most, used)
+        return outcome
+
+    async def _post(self, request: Mapping[str, Any]) -> tuple[list[Reply] | Fault, Usage]:
         import httpx2
 
         try:
             async with asyncio.timeout(self._limits.timeout):
                 response = await self._http.post(self._url, content=json.dumps(request))
         except TimeoutError:
-            return Fault(Kind.TIMEOUT, f"timed out after {self._limits.timeout:g} s")
+            return Fault(Kind.TIMEOUT, f"timed out after {self._limits.timeout:g} s"), _unanswered(request)
         except httpx2.RequestError as error:
             detail = f"{type(error).__name__}: {error}"
             if "[SSL: CERTIFICATE_VERIFY_FAILED]" in detail or "[SSL: WRONG_VERSION_NUMBER]" in detail:
                 raise self._stop(Fault(Kind.ADDRESS, detail), "Check https in base_url, and SSL_CERT_FILE") from None
             # A server whose backlog is full drops the connections that it has no room for.
             dropped = isinstance(error, httpx2.ReadError | httpx2.WriteError | httpx2.RemoteProtocolError)
-            return Fault(Kind.BUSY if dropped else Kind.BROKEN, detail)
-        return read_response(response.status_code, response.headers, response.text)
+            return Fault(Kind.BUSY if dropped else Kind.BROKEN, detail), Usage()
+        outcome = read_response(response.status_code, response.headers, response.text)
+        return outcome, read_usage(response.text, request["messages"][0]["content"])
 
     def _wait(self, fault: Fault, failures: int) -> float:
         if fault.retry_after:
@@ -215,8 +245,9 @@ class Client:
 
     def _advice(self, kind: Kind) -> str | None:
         """What the user can do about a fault that lasts; None for any other."""
+        variable = self._account.key_variable
         return {
-            Kind.KEY: f"Check the key in {KEY_VARIABLE}" if self._key else f"Put its key in {KEY_VARIABLE}",
+            Kind.KEY: f"Check the key in {variable}" if self._key else f"Put its key in {variable}",
             Kind.QUOTA: "Check its plan and billing",
             Kind.MODEL: f"Check the model's name, '{self._parameters['model']}'",
             Kind.ADDRESS: f"Check base_url, which usually ends in /v1, and the model '{self._parameters['model']}'",
@@ -225,3 +256,8 @@ class Client:
     def _stop(self, fault: Fault, advice: str) -> UserError:
         self.lasting_error = f"{self._url}: {self.describe(fault)}. {advice}"
         return UserError(self.lasting_error)
+
+
+def _unanswered(request: Mapping[str, Any]) -> Usage:
+    """A server may well charge for a request that we stopped waiting for."""
+    return Usage(1, estimated_tokens=tokens_in(request["messages"][0]["content"]))

@@ -10,6 +10,8 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from softrl_jax.verifiers.usage import Usage, tokens_in
+
 Reply = tuple[str | None, bool]  # The content, and whether the model finished it.
 
 
@@ -70,10 +72,7 @@ TOKEN_LIMITS = ("max_tokens", "max_completion_tokens")
 
 def read_response(status: int, headers: Mapping[str, str], text: str) -> list[Reply] | Fault:
     """The choices that were not aborted, or the fault if there are none."""
-    try:
-        body = json.loads(text)
-    except ValueError:
-        body = text
+    body = _parsed(text)
     choices = body.get("choices") if isinstance(body, dict) else None
     if status == 200 and choices and isinstance(choices, list):
         outcomes = [_read_choice(choice) for choice in choices]
@@ -87,6 +86,42 @@ def read_response(status: int, headers: Mapping[str, str], text: str) -> list[Re
             return Fault(_kind(500, detail.lower()), f"the reply has no choices: {detail}")
         status = code
     return Fault(_kind(status, detail.lower()), f"HTTP {status}: {detail}", _retry_after(headers))
+
+
+def read_usage(text: str, question: str) -> Usage:
+    """What a response cost. An error that reports no usage is taken to be free."""
+    body = _parsed(text)
+    if not isinstance(body, dict):
+        return Usage()
+    reported = body["usage"] if isinstance(body.get("usage"), dict) else {}
+    prompt, completion, total = (_count(reported.get(f"{name}_tokens")) for name in ("prompt", "completion", "total"))
+    if prompt or total:
+        # xAI's and Gemini's servers have counted thinking in the total alone.
+        return Usage(1, prompt, max(completion, total - prompt))
+    choices = body.get("choices")
+    if not choices or not isinstance(choices, list):
+        return Usage()
+    written = [choice.get("message") for choice in choices if isinstance(choice, dict)]
+    texts = [
+        str(x) for message in written if isinstance(message, dict) for k, x in message.items() if x and k != "role"
+    ]
+    return Usage(1, estimated_tokens=tokens_in(question) + sum(map(tokens_in, texts)))
+
+
+def token_limit(request: Mapping[str, Any]) -> int:
+    """On each reply, or 0 if there is none."""
+    return max(_count(request.get(name)) for name in TOKEN_LIMITS)
+
+
+def _count(value: Any) -> int:
+    return int(value) if isinstance(value, int | float) and 0 < value < 2**53 else 0
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
 
 
 def _read_choice(choice: Any) -> Reply | Fault:

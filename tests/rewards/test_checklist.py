@@ -108,3 +108,23 @@ def test_a_new_run_is_not_scored_by_an_earlier_judge_of_the_same_name(tiny_model
         mock.reply = lambda question, verdict=verdict: verdict
         softrl_jax.train(tiny_model, with_rubric(DATA), reward, tmp_path / verdict, steps=1, **SMALL)
         assert series(tmp_path / verdict, "grpo", "yes_rate") == [expected]
+
+
+def test_a_step_logs_each_kinds_pass_rate_and_keeps_the_judges_words(tiny_model, tmp_path):
+    replies = {"a": "Yes", "b": "No", "c": "Hm \ud83d " + "x" * 9000 + " Final answer: Yes", "d": "Not sure", "e": "No"}
+    rubric = [
+        {"criterion": "a", "points": 1, "category": "facts"},
+        {"criterion": "b", "points": 1, "tags": ["facts", "hard"]},
+        {"criterion": "c", "points": 1},
+        {"criterion": "d", "points": 1},
+        {"criterion": "e", "points": -1, "kind": "harm"},
+    ]
+    reward = ChecklistReward(verifiers.from_function(lambda prompt, response, criterion: replies[criterion]))
+    softrl_jax.train(tiny_model, with_rubric(DATA, rubric), reward, tmp_path, steps=1, **SMALL)
+    row = rows_of(tmp_path / "metrics.jsonl")[-1]
+    rates = {name.removeprefix("criterion_pass/"): x for name, x in row.items() if name.startswith("criterion_pass/")}
+    assert rates == {"facts": 0.5, "c": 1, "harm": 1} and row["missing_verdicts"] == 0.2
+    *_, long, unsure, harm = rows_of(tmp_path / "samples.jsonl")[0]["verdicts"]
+    assert harm == {"criterion": "e", "kind": "harm", "weight": -1, "passed": True, "score": 0, "judge_text": "No"}
+    assert (unsure["passed"], unsure["score"], unsure["judge_text"]) == (None, None, "Not sure")
+    assert len(long["judge_text"]) < 1010 and long["judge_text"].endswith("Final answer: Yes")

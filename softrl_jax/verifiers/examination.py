@@ -1,0 +1,90 @@
+"""A whole audit: one judge or two, on whichever of labels, plain responses and probes there are."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from softrl_jax.objectives.checklist import Reduction
+from softrl_jax.verifiers.audit import full_audit
+from softrl_jax.verifiers.comparison import Pair, comparison
+from softrl_jax.verifiers.coverage import require_verdicts
+from softrl_jax.verifiers.forecast import Workload, announce
+from softrl_jax.verifiers.gold import Gold
+from softrl_jax.verifiers.interface import Case, Verdicts, Verifier, with_flips
+from softrl_jax.verifiers.judges import Judge, PolicyJudge
+from softrl_jax.verifiers.probe_responses import Probe
+from softrl_jax.verifiers.probes import probe_report
+from softrl_jax.verifiers.remote_verifier import RemoteVerifier
+from softrl_jax.verifiers.rulings import rulings
+
+LABELS, RESPONSES, PROBES = "labels", "responses", "probes"
+PROBED_PROMPTS = 16  # By default.
+
+
+class Examinee(NamedTuple):
+    judge: Judge
+    verifier: Verifier  # Without the judge's flips.
+    reduction: Reduction
+
+
+class Material(NamedTuple):
+    gold: Gold | None = None
+    probes: Sequence[Probe] = ()
+    responses: Sequence[Case] = ()  # With no labels, for two judges to be compared on.
+    holistic_criterion: str | None = None  # To ask about each labelled response as a whole.
+    samples: int = 64  # A training step's, for the theory.
+
+    def cases(self) -> dict[str, Sequence[Case]]:
+        labelled = self.gold.cases if self.gold else ()
+        found = {LABELS: labelled, RESPONSES: self.responses, PROBES: [probe.case for probe in self.probes]}
+        return {source: cases for source, cases in found.items() if cases}
+
+    def workloads(self) -> dict[str, Workload]:
+        asked = self.cases()
+        if self.gold and self.holistic_criterion:
+            asked["holistic verdicts"] = self.gold.holistic(self.holistic_criterion).cases
+        return {name: Workload(cases, len(cases)) for name, cases in asked.items()}
+
+
+def announce_costs(examinees: Sequence[Examinee], material: Material) -> None:
+    for examinee in examinees:
+        if isinstance(verifier := examinee.verifier, RemoteVerifier):
+            announce(verifier.judge, material.workloads(), verifier.meter.spent)
+
+
+def examine(examinees: Sequence[Examinee], material: Material, seed: int) -> dict[str, Any]:
+    """The first judge's report. With a second, its `comparison` holds that one's report as `second`."""
+    first, *others = examinees
+    report, verdicts = _examined(first, material, seed)
+    if others:
+        second_report, second_verdicts = _examined(others[0], material, seed)
+        pairs = list(_pairs(material, examinees, [verdicts, second_verdicts]))
+        judges = [examinee.judge.name for examinee in examinees]
+        report["comparison"] = {"judges": judges, **comparison(pairs), "second": second_report}
+    return report
+
+
+def _examined(examinee: Examinee, material: Material, seed: int) -> tuple[dict[str, Any], dict[str, Verdicts]]:
+    verifier, reduction = with_flips(examinee.verifier, examinee.judge.flip_rate), examinee.reduction
+    verdicts: dict[str, Verdicts] = {}
+    for source, cases in material.cases().items():
+        verdicts[source] = verifier(cases, seed)
+        if len(verdicts) == 1:  # A judge that cannot be read is paid for no more.
+            require_verdicts(cases, verdicts[source], reduction, isinstance(examinee.judge, PolicyJudge))
+    report = {}
+    if material.gold:
+        criterion, samples = material.holistic_criterion, material.samples
+        report = full_audit(verifier, material.gold, verdicts[LABELS], reduction, seed, criterion, samples)
+    if material.probes:
+        report[PROBES] = {"judge": examinee.judge.name, **probe_report(material.probes, verdicts[PROBES], reduction)}
+    return report, verdicts
+
+
+def _pairs(
+    material: Material, examinees: Sequence[Examinee], verdicts: Sequence[Mapping[str, Verdicts]]
+) -> Iterator[Pair]:
+    for source, cases in material.cases().items():
+        first, second = (rulings(cases, x[source], who.reduction) for who, x in zip(examinees, verdicts, strict=True))
+        for n, case in enumerate(cases):
+            for k in range(len(case.items)):
+                label = bool(material.gold.labels[n, k]) if material.gold and source == LABELS else None
+                yield Pair(source, case, label, first[n][k], second[n][k])
