@@ -110,9 +110,9 @@ class LocalVerifier:
         by_case = {index: list(itertools.islice(traces, len(families[index]))) for index in order}
         replies = [row for index, family in enumerate(families) for row in by_case.get(index, [[]] * len(family))]
         unread = (shown_reply(x.text, x.finished) for row in replies for x in row if _verdict(x) == INVALID)
-        return from_votes(
-            cases, [list(map(_verdict, row)) or [FAILED] * repeats for row in replies], next(unread, None)
-        )
+        votes = [list(map(_verdict, row)) or [FAILED] * repeats for row in replies]
+        texts = [[reply.text for reply in row] or [""] * repeats for row in replies]
+        return from_votes(cases, votes, next(unread, None), texts)
 
     def _batches(self, families: Sequence[Family], order: list[int]) -> list[Prompts]:
         count, rows = min(self.judge.batch_size, bucket(len(families), 1)), max(map(len, families))
