@@ -19,6 +19,7 @@ _POINTS = re.compile(rf"^{_IN_BRACKETS}:?|{_IN_BRACKETS}\.?$|^{_SIGNED} ?(?:poin
 _BARE_NUMBER = re.compile(
     rf"^[(\[]{_SIGNED}[)\]]:? |^{_SIGNED}(?:: | (?:[-–|] )?(?=[A-Z][a-z]))| [(\[]{_SIGNED}[)\]]\.?$"
 )
+_BEFORE_POINTS = tuple("([-+−–")
 
 
 def parse_list(text: str, where: str = "a checklist") -> list[Item]:
@@ -102,6 +103,8 @@ def _continues(previous: str, line: str) -> bool:
 
 def with_points(entries: Sequence[str], where: str) -> list[Item]:
     """An item for each text, weighted by the points that are written at its start or its end."""
+    if not any(map(_may_have_points, entries)):
+        return list(map(Item, entries))
     stated = [_POINTS.search(entry) for entry in entries]
     bare = [_BARE_NUMBER.search(entry) for entry in entries]
     # Nobody writes "+2" for a quantity, so it shows that the numbers beside it are points.
@@ -120,6 +123,11 @@ def with_points(entries: Sequence[str], where: str) -> list[Item]:
         else:
             items.append(Item(entry))
     return items
+
+
+def _may_have_points(entry: str) -> bool:
+    """Both patterns need a number or a bracket at one end, which is far quicker to see than they are to search for."""
+    return entry[:1].isdigit() or entry.startswith(_BEFORE_POINTS) or entry.rstrip(".\n").endswith((")", "]"))
 
 
 def _written(match: re.Match[str]) -> str:

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from softrl_jax.data import criteria
@@ -20,6 +20,7 @@ __all__ = [
     "LIST_COLUMNS",
     "LIST_MARKER",
     "MAX_ITEMS",
+    "Collection",
     "checklist_of",
     "collect",
     "items_of",
@@ -41,29 +42,38 @@ def prompt_key(example: Example) -> str:
     return " ".join(example.text.split())
 
 
-def collect(examples: Sequence[Example]) -> dict[str, tuple[Item, ...]]:
-    """Checklists by `prompt_key`. Rows with the same prompt add up, so a sheet may have one item a row.
-
-    An item that an earlier row gave is not added again.
-    """
-    found: dict[str, tuple[Item, ...]] = {}
-    weightless: dict[str, str] = {}  # Where the checklists are whose first item has the weight 0.
+def collect(examples: Iterable[Example]) -> dict[str, tuple[Item, ...]]:
+    """Checklists by `prompt_key`."""
+    collection = Collection()
     for example in examples:
-        key, where = prompt_key(example), example.row.where
-        checklist = found.get(key, ())
-        items = items_of(example.row)
+        collection.add(prompt_key(example), example.row)
+    return collection.checklists()
+
+
+class Collection:
+    """Rows with the same key add up, so a sheet may have one item a row. An earlier row's item is not added again."""
+
+    def __init__(self) -> None:
+        self._found: dict[str, tuple[Item, ...]] = {}
+        self._weightless: dict[str, str] = {}  # Where the checklists are whose first item has the weight 0.
+
+    def add(self, key: str, row: Row) -> None:
+        checklist = self._found.get(key, ())
+        items = items_of(row)
         if checklist:
             if len(items) == 1:
-                _require_one_weight(items[0], checklist, where)
+                _require_one_weight(items[0], checklist, row.where)
             known = {(item.text, item.weight) for item in checklist}
             items = [item for item in items if (item.text, item.weight) not in known]
-        found[key] = checklist = (*checklist, *items)
-        _require_within_limit(checklist, where)
+        self._found[key] = checklist = (*checklist, *items)
+        _require_within_limit(checklist, row.where)
         if checklist and not checklist[0].weight:
-            weightless.setdefault(key, where)
-    for key, where in weightless.items():
-        _checked(found[key], where)
-    return found
+            self._weightless.setdefault(key, row.where)
+
+    def checklists(self) -> dict[str, tuple[Item, ...]]:
+        for key, where in self._weightless.items():
+            _checked(self._found[key], where)
+        return self._found
 
 
 def _require_one_weight(item: Item, checklist: Sequence[Item], where: str) -> None:
@@ -212,7 +222,7 @@ def _cell_items(row: Row, column: str) -> list[Item]:
         raise UserError(f"{row.where}: '{column}' must be a list of criteria or text, not {value!r:.60}")
     if all(isinstance(entry, str) and entry.strip() for entry in value):
         return with_points([entry.strip() for entry in value], row.where)
-    return [criteria.entry_item(Row.of(row.where, _fields(entry, row.where))) for entry in value]
+    return [criteria.entry_item(_fields(entry, row.where), row.where) for entry in value]
 
 
 def _entries_in(value: dict[str, Any], where: str) -> list[Any]:

@@ -4,11 +4,11 @@ import functools
 import math
 import re
 import unicodedata
-from typing import Any
+from typing import Any, NamedTuple
 
 from softrl_jax.data.checklist_text import with_plain_minus
 from softrl_jax.data.examples import Item
-from softrl_jax.data.rows import Row, either
+from softrl_jax.data.rows import Row, column_name, either
 from softrl_jax.errors import UserError
 
 _TEXT_FIELDS = ("text", "criterion", "item", "constraint", "criteria", "description", "requirement", "question")
@@ -26,8 +26,36 @@ _FAILURE = re.compile(r"(?:does not mention|fails to|omits|recommends(?! against
 _PITFALL_QUESTION = "Does the response make the mistake that this note is about? "
 
 
-def entry_item(entry: Row) -> Item:
+def entry_item(fields: dict[Any, Any], where: str) -> Item:
     """From one object in a list of criteria."""
+    if names := _plain_names(tuple(fields)):
+        text, weight = fields[names.text], fields[names.weight]
+        # Nearly every entry is so, and a large file has millions. The rest take the slower reading.
+        if type(text) is str and type(weight) in (int, float) and abs(weight) < 2**53 and (text := text.strip()):
+            kind = kind_of(Row(where, fields), text) if names.has_kind else _category_of(text)
+            return oriented(Item(text, float(weight), kind))
+    return _any_entry_item(Row.of(where, fields))
+
+
+class _PlainNames(NamedTuple):
+    text: str
+    weight: str
+    has_kind: bool
+
+
+@functools.lru_cache(maxsize=256)
+def _plain_names(names: tuple[Any, ...]) -> _PlainNames | None:
+    """Where an entry's names leave no doubt which field is its text and which its weight."""
+    if any(name != column_name(str(name)) for name in names):
+        return None
+    texts = [name for name in _TEXT_FIELDS if name in names]
+    weights, scores, _ = _weight_names(names)
+    if len(texts) != 1 or len(weights or scores) != 1:
+        return None
+    return _PlainNames(texts[0], (weights or scores)[0], "kind" in names or "tags" in names)
+
+
+def _any_entry_item(entry: Row) -> Item:
     field = entry.find(*_TEXT_FIELDS, "title")
     if field is None:
         raise UserError(f"{entry.where}: an item has no text in {either(_TEXT_FIELDS)}; it has {list(entry.cells)}")
@@ -122,6 +150,10 @@ def kind_of(row: Row, text: str) -> str:
         return row.text("kind").strip()
     if row.find("tags") and (axis := re.search(r"\baxis:\s*([\w-]+)", str(row.require("tags")))):
         return axis[1]
+    return _category_of(text)
+
+
+def _category_of(text: str) -> str:
     category = _CATEGORY.match(text)
     return category[1].lower() if category else "other"
 

@@ -1,12 +1,14 @@
 """Prompts, as text or as chat messages."""
 
+import contextlib
 import re
 from collections.abc import Sequence
 
 from softrl_jax.data.examples import Example, Prompt
 from softrl_jax.data.messages import Message, messages_in, messages_of, tools_of
 from softrl_jax.data.rows import Row, is_identifier
-from softrl_jax.data.tables import Source, rows_of
+from softrl_jax.data.stored import Examples
+from softrl_jax.data.tables import Source, stream_rows
 from softrl_jax.errors import UserError
 
 # Where several hold the same prompt, the first is read.
@@ -17,12 +19,14 @@ _MEDIA_COLUMNS = ("image", "images", "audio", "audios", "video", "videos")
 _CONTEXT_COLUMNS = frozenset({"system", "system_prompt", "history", "tools", *_MEDIA_COLUMNS})
 _NO_INPUT = re.compile(r"\s*(?:<no ?input>\s*)?", re.IGNORECASE)  # Alpaca's writer sometimes left this for none.
 _OPENS_AN_ORDER = re.compile(r"\s*(?:you|be|answer|reply|respond|act)\b", re.IGNORECASE)
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _MEDIA_PLACEHOLDER = re.compile(r"<(image|audio|video)>")
 
 
-def read_prompts(source: Source, other_columns: Sequence[str] = ()) -> list[Example]:
+def read_prompts(source: Source, other_columns: Sequence[str] = ()) -> Examples:
     """From a file or a data set's name; from a pandas table or a Dataset; or from texts, lists of messages or dicts."""
-    return [example_of(row) for row in rows_of(source, (*PROMPT_COLUMNS, *other_columns))]
+    with contextlib.closing(stream_rows(source, (*PROMPT_COLUMNS, *other_columns))) as rows:
+        return Examples.of(map(example_of, rows))
 
 
 def example_of(row: Row) -> Example:
@@ -32,8 +36,11 @@ def example_of(row: Row) -> Example:
         raise UserError(f"{row.where}: the prompt is empty")
     if not _CONTEXT_COLUMNS.isdisjoint(row.cells):
         example = _with_context(example, column)
-    if len(example.text) > MAX_PROMPT_CHARACTERS:
+    text = example.text
+    if len(text) > MAX_PROMPT_CHARACTERS:
         raise UserError(f"{row.where}: the prompt is too long: the limit is {MAX_PROMPT_CHARACTERS:,} characters")
+    if not text.isascii() and (half := _SURROGATE.search(text)):  # No tokenizer takes one.
+        raise UserError(f"{row.where}: the prompt holds half of a character, {half[0]!a}; remove it")
     return example
 
 

@@ -1,6 +1,7 @@
 """One row of a user's data, and the values in its cells."""
 
 import ast
+import contextlib
 import functools
 import json
 import re
@@ -14,6 +15,8 @@ _LABELS = dict.fromkeys(("yes", "y", "true", "1", "1.0"), True) | dict.fromkeys(
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 _OPENS_A_STRUCTURE = re.compile(r"""\s*(?:\[\s*(?:[\[{"']|\]\s*$)|\{)""")
 _IDENTIFIER = re.compile(r"[A-Za-z]{0,12}[-_#]?\d+(?:[-_.]\d+)*")
+_PYTHONS_OWN_ESCAPE = re.compile(r"\\[^nrt\\]")
+_QUOTED = re.compile("'[^']*'" + '|"[^"]*"')
 # A string is matched whole, so that nothing inside one is taken for NumPy's own punctuation.
 _NUMPY_PRINTING = re.compile(
     r"""(?P<element>'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|\})(?P<gap>\s+(?=['"{]))?"""
@@ -24,6 +27,11 @@ _NUMPY_PRINTING = re.compile(
 @functools.lru_cache(maxsize=4096)
 def column_name(header: str) -> str:
     return re.sub(r"[\s-]+", "_", header.strip().lower())
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def _column_names(*headers: Any) -> list[str]:
+    return [column_name(str(header)) for header in headers]
 
 
 def either(names: Sequence[str]) -> str:
@@ -51,7 +59,7 @@ def builtin(value: Any) -> Any:
     if type(value) in _SCALARS:
         return value
     if isinstance(value, (list, tuple)):
-        return [builtin(item) for item in value]
+        return [item if type(item) in _SCALARS else builtin(item) for item in value]
     if isinstance(value, (dict, Mapping)):
         return {key: item if type(item) in _SCALARS else builtin(item) for key, item in value.items()}
     if isinstance(value, bytes):
@@ -73,16 +81,24 @@ def without_padding(value: Any) -> Any:
 
 def parse_structure(text: str) -> Any:
     """The value that `text` spells in JSON, in Python or as NumPy prints an array. None if it spells none."""
-    try:
+    with contextlib.suppress(ValueError, RecursionError):
         return json.loads(text)
-    except (ValueError, RecursionError):
-        pass
+    # Python's own parser is ten times slower, and most literals differ from JSON only in their quotes.
+    if not _PYTHONS_OWN_ESCAPE.search(text):
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(_with_double_quotes(text))
     # pandas saves an array without commas, and Python would read ['a' 'b'] as ['ab'].
     literal = _NUMPY_PRINTING.sub(_as_python, text.strip())
     try:
         return builtin(ast.literal_eval(literal))
     except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         return None
+
+
+def _with_double_quotes(text: str) -> str:
+    if '"' not in text:
+        return text.replace("'", '"')
+    return _QUOTED.sub(lambda string: '"' + string[0][1:-1].replace('"', '\\"') + '"', text)
 
 
 def _as_python(match: re.Match[str]) -> str:
@@ -102,7 +118,7 @@ class Row:
     def of(cls, where: str, record: Any) -> "Row":
         if not isinstance(record, (dict, Mapping)):
             raise UserError(f"{where}: expected an object with named fields, found {type(record).__name__}")
-        cells = {column_name(str(key)): value for key, value in record.items()}
+        cells = dict(zip(_column_names(*record), record.values(), strict=True))
         cells.update(record)
         return cls(where, cells)
 
@@ -151,4 +167,6 @@ class Row:
 
 
 def _is_filled(value: Any) -> bool:
-    return value != "" if isinstance(value, str) else not is_missing(value)
+    if isinstance(value, str):
+        return value != ""
+    return type(value) is list or not is_missing(value)

@@ -3,7 +3,7 @@
 import contextlib
 import csv
 import datetime
-import io
+import itertools
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -25,16 +25,18 @@ _NOT_CALCULATED = "#NOT CALCULATED"  # Only a spreadsheet program stores a formu
 _FAILED_FORMULAS = (_NOT_CALCULATED, "#NULL!", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#N/A")
 
 
-def csv_rows(path: str, text: str, columns: Sequence[str]) -> list[Row]:
+def csv_rows(path: str, lines: Iterator[str], columns: Sequence[str]) -> Iterator[Row]:
+    first = list(itertools.islice(lines, TITLE_ROWS))
     with _long_fields():
-        header = require_header(path, find_header(_first_rows(text), columns), columns)
-        return list(_rows_under(header, path, _csv_records(path, text, header)))
+        header = require_header(path, find_header(_first_rows(first), columns), columns)
+        body = itertools.chain(first[header.position + 1 :], lines)
+        yield from _rows_under(header, path, _csv_records(path, body, header))
 
 
-def is_table(text: str, columns: Sequence[str]) -> bool:
+def is_table(lines: Iterable[str], columns: Sequence[str]) -> bool:
     """Whether a text file has a header, be it one without any of `columns`, and not a value on every line."""
     with _long_fields():
-        grids = _first_rows(text)
+        grids = _first_rows(lines)
     header = find_header(grids, columns)
     if header and looks_like_names(header.cells):
         return True
@@ -60,19 +62,18 @@ def _long_fields() -> Iterator[None]:
         csv.field_size_limit(before)
 
 
-def _first_rows(text: str) -> dict[str, Grid]:
-    lines = text.split("\n", TITLE_ROWS)[:TITLE_ROWS]
-    return {separator: [next(csv.reader([line], delimiter=separator), []) for line in lines] for separator in ",;\t|"}
+def _first_rows(lines: Iterable[str]) -> dict[str, Grid]:
+    first = [line.removesuffix("\n") for line in itertools.islice(lines, TITLE_ROWS)]
+    return {separator: [next(csv.reader([line], delimiter=separator), []) for line in first] for separator in ",;\t|"}
 
 
-def _csv_records(path: str, text: str, header: Header) -> Iterator[tuple[int, list[str]]]:
+def _csv_records(path: str, body: Iterable[str], header: Header) -> Iterator[tuple[int, list[str]]]:
     """The cells of each row below the header that is not blank, with its number."""
     names = header.cells
     # One column has no separator, so its commas are text, quoted or not.
     separator = header.separator if len(names) > 1 else "\x1f"
     spaced = len(names) > 1 and all(cell.startswith(" ") for cell in names[1:])  # Typed as "a, b".
-    body = "".join(text.split("\n", header.position + 1)[header.position + 1 :])
-    records = csv.reader(io.StringIO(body), delimiter=separator, skipinitialspace=spaced, strict=True)
+    records = csv.reader(body, delimiter=separator, skipinitialspace=spaced, strict=True)
     number = header.position + 1
     try:
         for number, cells in enumerate(records, header.position + 2):

@@ -1,34 +1,25 @@
 """Rows from a user's file, data set or Python object. This is the one place where they are read."""
 
-import json
-import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import itertools
+import sys
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from softrl_jax.data import sheets
 from softrl_jax.data.files import File, file_at
+from softrl_jax.data.json_values import json_values
 from softrl_jax.data.rows import Row, builtin, column_name, parse_structure
 from softrl_jax.errors import UserError
 
 Source = str | Path | Iterable[Any]
 _BARE_COLUMN = "prompt"  # The one column whose values may come without its name: lines, texts, lists of messages.
+_BATCH_ROWS = 256  # Of a table, turned into Python's values at once.
 
 
 def rows_of(source: Source, columns: Sequence[str]) -> list[Row]:
     """From a file or a data set's name, as `read_rows`; or from a pandas table, a Dataset or any iterable of dicts."""
-    if isinstance(source, str | Path):
-        return read_rows(source, columns)
-    # Iterating over either of these would give its keys.
-    if isinstance(source, Mapping):
-        raise UserError(f"the data is a mapping with the keys {list(source)[:5]}; give one split, or a list of rows")
-    if hasattr(source, "iterrows"):
-        source = _table_records(source)
-    if not isinstance(source, Iterable) and not hasattr(source, "__getitem__"):
-        raise UserError(f"the data must be a file, a table or a list of rows, not {type(source).__name__}")
-    if not (rows := list(_numbered("", source, columns))):
-        raise UserError("there are no prompts" if _takes_bare_values(columns) else "the data has no rows")
-    return rows
+    return list(stream_rows(source, columns))
 
 
 def read_rows(source: str | Path, columns: Sequence[str]) -> list[Row]:
@@ -37,32 +28,64 @@ def read_rows(source: str | Path, columns: Sequence[str]) -> list[Row]:
     A file may be compressed. A sheet's header is the row that names some of `columns`, and its cells stay text, so
     "007" and "NA" survive.
     """
-    source = str(source)
+    return rows_of(str(source), columns)
+
+
+def stream_rows(source: Source, columns: Sequence[str]) -> Generator[Row, None, None]:
+    """As `rows_of`, one at a time. A file stays open until this is used up or closed."""
+    if isinstance(source, str | Path):
+        rows, if_empty = _named_rows(str(source), columns), f"{source} has no rows"
+    else:
+        rows = _numbered("", _records(source), columns)
+        if_empty = "there are no prompts" if _takes_bare_values(columns) else "the data has no rows"
+    if (first := next(rows, None)) is None:
+        raise UserError(if_empty)
+    yield first
+    yield from rows
+
+
+def _named_rows(source: str, columns: Sequence[str]) -> Iterator[Row]:
     is_hub_name = not Path(source).suffix and source.count("/") == 1 and not Path(source).exists()
     if source.startswith(("hf:", "tfds:")) or is_hub_name:
-        rows = list(_numbered(f"{source}, ", _data_set(source), columns))
-    else:
-        rows = list(_file_rows(file_at(source), columns))
-    if not rows:
-        raise UserError(f"{source} has no rows")
-    return rows
+        yield from _numbered(f"{source}, ", _records(_data_set(source)), columns)
+        return
+    with file_at(source) as file:
+        yield from _file_rows(file, columns)
 
 
-def _file_rows(file: File, columns: Sequence[str]) -> Iterable[Row]:
-    if file.suffix in (".jsonl", ".ndjson", ".json"):
-        return _json_rows(file.path, file.text(), columns)
-    if file.suffix in (".csv", ".tsv"):
-        return sheets.csv_rows(file.path, file.text(), columns)
-    if file.suffix == ".txt":
-        return _text_rows(file.path, file.text(), columns)
+def _file_rows(file: File, columns: Sequence[str]) -> Iterator[Row]:
     if file.suffix in (".xlsx", ".xlsm"):
-        return sheets.workbook_rows(file, columns)
-    if file.suffix == ".parquet":
-        return _numbered(f"{file.path}, ", _parquet(file), columns)
-    raise UserError(
-        f"{file.path}: cannot read '{file.suffix}' files; name a .jsonl, .json, .csv, .tsv, .txt, .xlsx or .parquet "
-        "file, which may be compressed, as in prompts.jsonl.gz"
-    )
+        yield from sheets.workbook_rows(file, columns)
+    elif file.suffix == ".parquet":
+        yield from _numbered(f"{file.path}, ", _parquet(file), columns)
+    elif file.suffix in _TEXT_READERS:
+        with file.text() as stream:
+            yield from _TEXT_READERS[file.suffix](file.path, stream, columns)
+    else:
+        raise UserError(
+            f"{file.path}: cannot read '{file.suffix}' files; name a .jsonl, .json, .csv, .tsv, .txt, .xlsx or "
+            ".parquet file, which may be compressed, as in prompts.jsonl.gz"
+        )
+
+
+def _records(source: Any) -> Iterable[Any]:
+    # Iterating over either of these would give its keys.
+    if isinstance(source, Mapping):
+        raise UserError(f"the data is a mapping with the keys {list(source)[:5]}; give one split, or a list of rows")
+    if hasattr(source, "iterrows"):
+        return _table_records(source)
+    if _is_plain_dataset(source):
+        batches = source.iter(_BATCH_ROWS)  # Several times faster than its rows one by one.
+        return (dict(zip(x, values, strict=True)) for x in batches for values in zip(*x.values(), strict=True))
+    if not isinstance(source, Iterable) and not hasattr(source, "__getitem__"):
+        raise UserError(f"the data must be a file, a table or a list of rows, not {type(source).__name__}")
+    return source
+
+
+def _is_plain_dataset(source: Any) -> bool:
+    """Whether it is a `datasets.Dataset` with no format or transform, either of which may treat a batch differently."""
+    datasets = sys.modules.get("datasets")
+    return datasets is not None and type(source) is datasets.Dataset and source.format["type"] is None
 
 
 def _takes_bare_values(columns: Sequence[str]) -> bool:
@@ -81,20 +104,25 @@ def _row(where: str, record: Any, columns: Sequence[str]) -> Row:
     return Row.of(where, record)
 
 
-def _table_records(frame: Any) -> list[dict[str, Any]]:
+def _table_records(frame: Any) -> Iterator[dict[str, Any]]:
     if frame.columns.has_duplicates:
         raise UserError(f"the table's column '{frame.columns[frame.columns.duplicated()][0]}' appears twice")
-    return frame.astype(object).where(frame.notna(), None).to_dict("records")
+    for start in range(0, len(frame), 16 * _BATCH_ROWS):  # pandas takes a millisecond for each call.
+        part = frame.iloc[start : start + 16 * _BATCH_ROWS]
+        yield from part.astype(object).where(part.notna(), None).to_dict("records")
 
 
-def _text_rows(path: str, text: str, columns: Sequence[str]) -> Iterable[Row]:
+def _text_rows(path: str, stream: IO[str], columns: Sequence[str]) -> Iterator[Row]:
     """JSON Lines or a table under another name, or else one prompt a line."""
-    first_line = text.lstrip().partition("\n")[0]
+    first_line = next(filter(None, map(str.strip, stream)), "")
+    stream.seek(0)
     if first_line.startswith('{"') and _has_column(parse_structure(first_line), columns):
-        return _json_rows(path, text, columns)
-    if not _takes_bare_values(columns) or sheets.is_table(text, columns):
-        return sheets.csv_rows(path, text, columns)
-    lines = enumerate(map(str.strip, text.split("\n")), 1)
+        return _json_rows(path, stream, columns)
+    is_table = not _takes_bare_values(columns) or sheets.is_table(stream, columns)
+    stream.seek(0)
+    if is_table:
+        return sheets.csv_rows(path, stream, columns)
+    lines = enumerate(map(str.strip, stream), 1)
     return (Row(f"{path}, row {number}", {_BARE_COLUMN: line}) for number, line in lines if line)
 
 
@@ -102,20 +130,12 @@ def _has_column(record: Any, columns: Sequence[str]) -> bool:
     return isinstance(record, dict) and any(column_name(str(key)) in columns for key in record)
 
 
-def _json_rows(path: str, text: str, columns: Sequence[str]) -> Iterator[Row]:
+def _json_rows(path: str, stream: IO[str], columns: Sequence[str]) -> Iterator[Row]:
     """One list of objects, or objects one after another, however they are spread over lines."""
-    decoder, content = json.JSONDecoder(), re.compile(r"\S")
-    position, line = 0, 1
-    while start := content.search(text, position):
-        is_first = position == 0
-        line += text.count("\n", position, start.start())
-        try:
-            value, position = decoder.raw_decode(text, start.start())
-        except json.JSONDecodeError as error:
-            raise UserError(f"{path}, row {line}: not valid JSON: {error.msg} (line {error.lineno})") from None
-        except (ValueError, RecursionError):
-            raise UserError(f"{path}, row {line}: a number is too long, or lists are nested too deeply") from None
-        is_alone = is_first and not content.search(text, position)
+    values = json_values(path, stream)
+    first = list(itertools.islice(values, 2))
+    is_alone = len(first) == 1
+    for line, value in itertools.chain(first, values):
         if is_alone and isinstance(value, dict):
             value = _unwrapped(value, columns)
         if not isinstance(value, list) or _is_conversation(value, columns):
@@ -124,7 +144,13 @@ def _json_rows(path: str, text: str, columns: Sequence[str]) -> Iterator[Row]:
             yield from _numbered(f"{path}, ", value, columns)
         else:
             raise UserError(f"{path}, row {line}: expected an object with named fields, found a list of values")
-        line += text.count("\n", start.start(), position)
+
+
+_TEXT_READERS: dict[str, Callable[[str, IO[str], Sequence[str]], Iterator[Row]]] = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), _json_rows),
+    **dict.fromkeys((".csv", ".tsv"), sheets.csv_rows),
+    ".txt": _text_rows,
+}
 
 
 def _unwrapped(document: dict[str, Any], columns: Sequence[str]) -> Any:
@@ -138,13 +164,19 @@ def _is_conversation(values: list[Any], columns: Sequence[str]) -> bool:
     return bool(values) and _has_column(values[0], ("role", "from")) and not _has_column(values[0], columns)
 
 
-def _parquet(file: File) -> list[Any]:
+def _parquet(file: File) -> Iterator[dict[str, Any]]:
     import pyarrow.parquet
 
     try:
-        source = file.path if file.unpacked is None else pyarrow.BufferReader(file.unpacked)
-        return pyarrow.parquet.read_table(source).to_pylist()
-    except pyarrow.ArrowException as error:
+        with file.open() as stream:
+            # A page at a time, as one group of rows may be the whole file.
+            table = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+            names = table.schema_arrow.names
+            if repeated := [name for name in names if names.count(name) > 1]:
+                raise UserError(f"{file.path}: the column '{repeated[0]}' appears twice")
+            for batch in table.iter_batches(_BATCH_ROWS, use_threads=False):
+                yield from batch.to_pylist()
+    except (pyarrow.ArrowException, OSError) as error:
         raise UserError(f"{file.path} is not a Parquet file: {error}") from None
 
 
