@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 from softrl_jax.data.examples import Example
 from softrl_jax.data.splits import PromptSet, Splits
+from softrl_jax.data.stored import Examples
 from softrl_jax.errors import UserError
 from softrl_jax.jobs.benchmarks import Benchmark
-from softrl_jax.policy.generation import Generation, encoded, encoded_within
+from softrl_jax.policy.generation import Generation, PromptLengths, encoded, encoded_when_read, within_limit
 from softrl_jax.policy.language_model import LanguageModel
 from softrl_jax.rewards.base import Reward
 from softrl_jax.runtime.digests import digest_of_value
@@ -27,21 +28,20 @@ class DataSettings:
 
 
 class TextData(NamedTuple):
-    splits: Splits
+    splits: Splits  # A training example is read and encoded each time that it is asked for.
     benchmarks: dict[str, Benchmark]
     held_out: PromptSet  # Every prompt that is measured, and so must not be trained on.
     skipped: int  # As too long.
     excluded: int  # As held out.
+    lengths: PromptLengths  # Of the training prompts.
 
     def inputs(self) -> dict[str, str]:
-        named = dict(zip(("training", "validation", "held-out"), self.splits, strict=True))
-        named |= {label: benchmark.examples for label, benchmark in self.benchmarks.items()}
-        return {
-            f"the {name} data": digest_of_value(
-                [(example.prompt, list(example.row.cells.items())) for example in examples]
-            )
-            for name, examples in named.items()
-        }
+        measured = {"validation": self.splits.validation, "held-out": self.splits.held_out}
+        measured |= {label: benchmark.examples for label, benchmark in self.benchmarks.items()}
+        digests = {"training": Examples.of(self.splits.training).digest}
+        for name, examples in measured.items():
+            digests[name] = digest_of_value([(x.prompt, list(x.row.cells.items())) for x in examples])
+        return {f"the {name} data": found for name, found in digests.items()}
 
 
 def load(
@@ -54,23 +54,30 @@ def load(
         benchmarks[label] = Benchmark(name, data)
         encoded(lm, benchmarks[label].prompts(), evaluation.max_new_tokens)
 
-    given = splits = settings.read()
+    given = splits = Splits(*map(Examples.of, settings.read()))
     held_out = PromptSet(())
     if settings.exclude_held_out:
         tests = [x.text for part in (given.held_out, *(b.examples for b in benchmarks.values())) for x in part]
         held_out = PromptSet([*tests, *(example.text for example in given.validation)])
         validation = _without(given.validation, PromptSet(tests), "validation")
         splits = Splits(_without(given.training, held_out, "training"), validation, given.held_out)
-    limits = max_new_tokens, settings.max_prompt_tokens, settings.skip_long
-    fitting = Splits(*(encoded_within(lm, split, *limits) if split else [] for split in splits))
-    skipped, excluded = sum(map(len, splits)) - sum(map(len, fitting)), len(given.training) - len(splits.training)
+    excluded = len(given.training) - len(splits.training)
+
+    limit = min(settings.max_prompt_tokens, lm.model.config.max_length - max_new_tokens)
+    fitting = [within_limit(lm, Examples.of(split), limit, settings.skip_long) for split in splits]
+    skipped = sum(map(len, splits)) - sum(len(part.examples) for part in fitting)
+    splits = Splits(*(part.examples for part in fitting))
     for reward in rewards:
-        fitting = Splits(*map(reward.prepare, fitting))
-    return TextData(fitting, benchmarks, held_out, skipped, excluded)
+        splits = Splits(*map(reward.prepare, splits))
+    splits = Splits(*(encoded_when_read(lm, split, limit) for split in splits))
+    # Every evaluation goes through all of these two.
+    splits = Splits(splits.training, list(splits.validation), list(splits.held_out))
+    return TextData(splits, benchmarks, held_out, skipped, excluded, fitting[0].lengths)
 
 
-def _without(examples: Sequence[Example], held_out: PromptSet, name: str) -> list[Example]:
-    kept = [example for example in examples if example.text not in held_out]
+def _without(examples: Sequence[Example], held_out: PromptSet, name: str) -> Examples:
+    examples = Examples.of(examples)
+    kept = examples.select(~held_out.holds(examples))
     if examples and not kept:
         raise UserError(
             f"every {name} prompt is also held out or in a benchmark, such as that of {examples[0].row.where}; "

@@ -1,18 +1,25 @@
 """A model's replies to examples."""
 
+import functools
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from softrl_jax.data.examples import Example
+from softrl_jax.data.stored import Examples
 from softrl_jax.errors import UserError
 from softrl_jax.models.decoder import Variables
 from softrl_jax.policy.chat import Reply
 from softrl_jax.policy.distribution import Sampling
 from softrl_jax.policy.language_model import LanguageModel
+from softrl_jax.policy.prompt_lengths import lengths_within
+
+_LONG_PROMPTS_COUNTED = 1000  # For a refusal, which should not wait for a million to be encoded.
+_TYPICAL_OF = 256  # Prompts.
 
 
 @dataclass(frozen=True)
@@ -46,22 +53,62 @@ def encoded(lm: LanguageModel, examples: Sequence[Example], new_tokens: int) -> 
     return found
 
 
-def encoded_within(
-    lm: LanguageModel, examples: Sequence[Example], new_tokens: int, max_prompt_tokens: int, skip_long: bool
-) -> list[Example]:
-    """The examples with their ids. A prompt is never cut: one too long is refused, or skipped and counted."""
-    limit, found = min(max_prompt_tokens, lm.model.config.max_length - new_tokens), _with_ids(lm, examples)
-    long = [example for example in found if len(example.ids) > limit]
-    if long and (not skip_long or len(long) == len(found)):
-        raise UserError(
-            f"{long[0].row.where}: the prompt is too long: {len(long[0].ids)} tokens, where "
-            f"data.max_prompt_tokens and the model's length leave {limit}. data.skip_long skips all {len(long)} such"
-        )
+class PromptLengths(NamedTuple):
+    """In tokens, for shapes that are fixed for a whole run."""
+
+    typical: int  # The median of a sample.
+    at_most: int  # No prompt is longer. Among many prompts, it may be several times the longest.
+
+
+class Fitting(NamedTuple):
+    examples: Examples  # Without their ids.
+    lengths: PromptLengths
+
+
+def within_limit(lm: LanguageModel, examples: Examples, limit: int, skip_long: bool) -> Fitting:
+    """Those with at most `limit` tokens. A prompt is never cut: one too long is refused, or skipped and counted."""
+    if not examples:
+        return Fitting(examples, PromptLengths(0, 0))
+    lengths, long = np.zeros(len(examples), int), []
+    for position, tokens in lengths_within(lm.chat, examples, limit):
+        lengths[position] = tokens
+        if tokens > limit:
+            long.append(position)
+            if not skip_long and len(long) > _LONG_PROMPTS_COUNTED:
+                break
+    if long and (not skip_long or len(long) == len(examples)):
+        count = f"{len(long)} or more" if len(long) > _LONG_PROMPTS_COUNTED and not skip_long else len(long)
+        refusal = _too_long(examples[long[0]], lengths[long[0]], limit)
+        raise UserError(f"{refusal}. data.skip_long skips all {count} such")
     if long:
         logging.getLogger(__name__).warning(
-            "skipped %d of %d prompts as longer than %d tokens", len(long), len(found), limit
+            "skipped %d of %d prompts as longer than %d tokens", len(long), len(examples), limit
         )
-    return [example for example in found if len(example.ids) <= limit]
+    fits = lengths <= limit
+    kept = examples.select(fits)
+    sample = kept.select(np.random.default_rng(0).choice(len(kept), min(len(kept), _TYPICAL_OF), replace=False))
+    typical = np.median([len(ids) for ids in lm.chat.encode_examples(list(sample))])
+    return Fitting(kept, PromptLengths(int(typical), int(lengths[fits].max())))
+
+
+def encoded_when_read(lm: LanguageModel, examples: Sequence[Example], limit: int) -> Examples:
+    """Each gets its ids when it is asked for. They have passed `within_limit`."""
+    return Examples.of(examples).encoded_by(functools.partial(_with_ids_within, lm, limit))
+
+
+def _with_ids_within(lm: LanguageModel, limit: int, examples: Sequence[Example]) -> list[Example]:
+    found = _with_ids(lm, examples)
+    for example in found:
+        if len(example.ids) > limit:  # A template is a program, and may do to one message what it did to no probe.
+            raise UserError(f"{_too_long(example, len(example.ids), limit)}; shorten or remove it")
+    return found
+
+
+def _too_long(example: Example, tokens: int, limit: int) -> str:
+    return (
+        f"{example.row.where}: the prompt is too long: {tokens} tokens, where "
+        f"data.max_prompt_tokens and the model's length leave {limit}"
+    )
 
 
 def respond(
@@ -73,4 +120,5 @@ def respond(
 
 
 def _with_ids(lm: LanguageModel, examples: Sequence[Example]) -> list[Example]:
+    examples = list(examples)
     return [example._replace(ids=ids) for example, ids in zip(examples, lm.chat.encode_examples(examples), strict=True)]
