@@ -1,4 +1,4 @@
-"""Through `train`: the memory that long prompts take, and what overlapping a slow judge gains."""
+"""Through `train`: what long prompts and many prompts take, and what overlapping a slow judge gains."""
 
 import json
 import resource
@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import softrl_jax
+from benchmarks import many_prompts
 from benchmarks.model_features import YesJudge, length_reward, random_model, random_text
 from softrl_jax import cli
 from softrl_jax.data.writing import whole_lines
@@ -59,13 +60,16 @@ def overlap(folder: Path) -> None:
 
 def main() -> None:
     parser = cli.parser(__doc__)
-    parser.add_argument("what", choices=("long_prompts", "overlap"))
+    parser.add_argument("what", choices=("long_prompts", "many_prompts", "overlap"))
     parser.add_argument("--tokens", type=int, help="of each long prompt (default: 8,192, then 32,768)")
+    many_prompts.add_flags(parser)
     flags = parser.parse_args()
     cli.set_up_jax()
     with tempfile.TemporaryDirectory() as folder:
         if flags.what == "overlap":
             overlap(Path(folder))
+        elif flags.what == "many_prompts":
+            many_prompts.run(Path(folder), flags)
         elif flags.tokens:
             train_on_long_prompts(Path(folder), flags.tokens)
         else:  # A process each, as a peak never falls.
