@@ -19,6 +19,7 @@ _WEIGHT_NAME = re.compile(
 _HINTS_AT_WEIGHT = re.compile(r"weight|points|penalt|deduct")
 _NUMBERS_AN_ENTRY = re.compile(r"(?:.*_)?(?:id|idx|index|key|n|no|num|number|order|position|step|turn|version)")
 _CATEGORY = re.compile(r"(essential|important|optional|pitfall) criteri(?:a|on):\s*", re.IGNORECASE)
+_AXIS = re.compile(r"\baxis:\s*([\w-]+)")
 _REQUIREMENT = re.compile(
     r"(?:(?:the|a) (?:\w+ )?(?:response|answer|solution|explanation) )?(?:should|must|avoids?)\b", re.IGNORECASE
 )
@@ -148,7 +149,7 @@ def kind_of(row: Row, text: str) -> str:
     """Its `kind`, HealthBench's axis, or its category in Rubrics as Rewards."""
     if row.find("kind"):
         return row.text("kind").strip()
-    if row.find("tags") and (axis := re.search(r"\baxis:\s*([\w-]+)", str(row.require("tags")))):
+    if row.find("tags") and (axis := _AXIS.search(str(row.require("tags")))):
         return axis[1]
     return _category_of(text)
 

@@ -1,6 +1,7 @@
 """Rows from a user's file, data set or Python object. This is the one place where they are read."""
 
 import itertools
+import pickle
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -15,6 +16,7 @@ from softrl_jax.errors import UserError
 Source = str | Path | Iterable[Any]
 _BARE_COLUMN = "prompt"  # The one column whose values may come without its name: lines, texts, lists of messages.
 _BATCH_ROWS = 256  # Of a table, turned into Python's values at once.
+_MAPPED_ROWS = 128 * _BATCH_ROWS  # Of a Dataset, read through one mapping of its files.
 
 
 def rows_of(source: Source, columns: Sequence[str]) -> list[Row]:
@@ -75,8 +77,7 @@ def _records(source: Any) -> Iterable[Any]:
     if hasattr(source, "iterrows"):
         return _table_records(source)
     if _is_plain_dataset(source):
-        batches = source.iter(_BATCH_ROWS)  # Several times faster than its rows one by one.
-        return (dict(zip(x, values, strict=True)) for x in batches for values in zip(*x.values(), strict=True))
+        return _dataset_records(source)
     if not isinstance(source, Iterable) and not hasattr(source, "__getitem__"):
         raise UserError(f"the data must be a file, a table or a list of rows, not {type(source).__name__}")
     return source
@@ -86,6 +87,16 @@ def _is_plain_dataset(source: Any) -> bool:
     """Whether it is a `datasets.Dataset` with no format or transform, either of which may treat a batch differently."""
     datasets = sys.modules.get("datasets")
     return datasets is not None and type(source) is datasets.Dataset and source.format["type"] is None
+
+
+def _dataset_records(data_set: Any) -> Iterator[dict[str, Any]]:
+    files = [Path(file["filename"]) for file in data_set.cache_files]
+    for start in range(0, len(data_set), _MAPPED_ROWS):
+        # Pages that were read count as memory until their mapping closes. A pickled Dataset maps its files anew.
+        part = pickle.loads(pickle.dumps(data_set)) if start and files and all(map(Path.exists, files)) else data_set
+        for first in range(start, min(start + _MAPPED_ROWS, len(data_set)), _BATCH_ROWS):
+            batch = part[first : first + _BATCH_ROWS]  # Several times faster than its rows one by one.
+            yield from (dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True))
 
 
 def _takes_bare_values(columns: Sequence[str]) -> bool:

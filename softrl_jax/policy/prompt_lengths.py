@@ -5,7 +5,6 @@ The second are measured once for each layout of a conversation, by giving the te
 A prompt is encoded only if that sum passes the limit, or if the sum was too low for any probe.
 """
 
-import ast
 import math
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -16,7 +15,7 @@ from softrl_jax.policy.chat import Chat
 from softrl_jax.policy.token_counts import Count, counts_for
 
 _ENCODED_FIRST = 2048  # Prompts. So few take no time, and their exact lengths are the more useful.
-_PROBED_AFTER = 128  # Prompts of one layout, which take about as long to encode as the probes do.
+_PROBED_AFTER = 256  # Prompts of one layout, which take about as long to encode as the probes do.
 _BATCH = 256
 _SEAM = 8  # Tokens for each message, whose ends may be cut differently beside the template's text.
 # What a template might escape or change, and a tokenizer might cut finely or normalise to more.
@@ -94,11 +93,11 @@ class _Bounds:
         if overhead == math.inf:
             return _Rule()
 
-        # Long messages show whether it repeats one, escapes it, or replaces a part of it.
-        probes = [own]
-        for text in (_AWKWARD, f"{together} "):
-            long = text * max(self._limit // len(text), 4 * _SEAM)
-            probes += [[long if place == chosen else "a" for place in range(len(own))] for chosen in range(len(own))]
+        # Long messages show whether it repeats one, escapes it, replaces a part of it, or tests its length.
+        places, repeats = range(len(own)), 4 * _SEAM
+        probes = [own, [f"{together} " * repeats] * len(own)]
+        probes += [[_AWKWARD * repeats if place == chosen else "a" for place in places] for chosen in places]
+        probes += [[*own[:-1], _AWKWARD * (self._limit // len(_AWKWARD) + 1)]]
         counts = self._counts
         for texts in probes:
             tokens = self._tokens(example, texts)
@@ -157,6 +156,5 @@ def _strings_in(chat: Chat) -> list[str]:
 
     stored = chat.tokenizer.chat_template or {}
     sources = stored.values() if isinstance(stored, dict) else [stored]
-    quoted = [text for source in sources for _, kind, text in jinja2.Environment().lex(source) if kind == "string"]
-    # Jinja's escapes are Python's, but its strings may hold line breaks.
-    return sorted({ast.literal_eval(text.replace("\n", "\\n")) for text in quoted} - {""})
+    tokens = (token for source in sources for token in jinja2.Environment().lexer.tokenize(source))
+    return sorted({token.value for token in tokens if token.type == "string"} - {""})

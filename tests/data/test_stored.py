@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, strategies
 
 from softrl_jax import UserError
-from softrl_jax.data import json_values, spool
+from softrl_jax.data import json_values, spool, tables
 from softrl_jax.data.prompt_keys import keys_of
 from softrl_jax.data.prompts import read_prompts
 from softrl_jax.data.rows import parse_structure
@@ -33,15 +33,23 @@ def test_values_keep_their_types_and_rows_their_own_keys(tmp_path, monkeypatch):
     assert Splits(read_prompts(path)[:1]).columns()[:4] == ["prompt", "answer", "own0", "own1"]
 
 
-def test_arrow_sources_give_what_their_own_rows_do(tmp_path):
+def test_arrow_sources_give_what_their_own_rows_do(tmp_path, monkeypatch):
     import datasets
 
+    monkeypatch.setattr(tables, "_MAPPED_ROWS", 256)
     extra = {"price": decimal.Decimal("0.10"), "day": datetime.date(2024, 1, 2), "raw": b"\xff"}
     rows = [{"prompt": [user(f"p{n}")], "id": 2**62 + n if n % 2 else None, **extra} for n in range(600)]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet", row_group_size=500)
     data_set = datasets.Dataset.from_list(rows)
     assert cells_in(tmp_path / "a.parquet") == cells_in(data_set) == rows
-    for view in (data_set.shuffle(seed=0), data_set.with_format(None, columns=["prompt"])):
+    data_set.save_to_disk(tmp_path / "mapped")
+    mapped = datasets.load_from_disk(tmp_path / "mapped")
+    for view in (
+        mapped,
+        mapped.shuffle(seed=0),
+        mapped.select(range(9, 400)),
+        mapped.with_format(None, columns=["prompt"]),
+    ):
         assert cells_in(view) == list(view)
 
 
