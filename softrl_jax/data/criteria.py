@@ -33,15 +33,15 @@ def entry_item(fields: dict[Any, Any], where: str) -> Item:
         text, weight = fields[names.text], fields[names.weight]
         # Nearly every entry is so, and a large file has millions. The rest take the slower reading.
         if type(text) is str and type(weight) in (int, float) and abs(weight) < 2**53 and (text := text.strip()):
-            kind = kind_of(Row(where, fields), text) if names.has_kind else _category_of(text)
-            return oriented(Item(text, float(weight), kind))
+            if len(fields) > 2:  # Another may give its kind.
+                return _listed_item(Row(where, fields), text, names.weight)
+            return oriented(Item(text, float(weight), _category_of(text)))
     return _any_entry_item(Row.of(where, fields))
 
 
 class _PlainNames(NamedTuple):
     text: str
     weight: str
-    has_kind: bool
 
 
 @functools.lru_cache(maxsize=256)
@@ -53,7 +53,7 @@ def _plain_names(names: tuple[Any, ...]) -> _PlainNames | None:
     weights, scores, _ = _weight_names(names)
     if len(texts) != 1 or len(weights or scores) != 1:
         return None
-    return _PlainNames(texts[0], (weights or scores)[0], "kind" in names or "tags" in names)
+    return _PlainNames(texts[0], (weights or scores)[0])
 
 
 def _any_entry_item(entry: Row) -> Item:
@@ -68,6 +68,10 @@ def _any_entry_item(entry: Row) -> Item:
         for name in entry.filled(*entry.cells):
             if _number(entry.cells[name]) is not None and name != field and not _is_numbering(name):
                 raise _unknown_weight(entry, name)
+    return _listed_item(entry, text, column)
+
+
+def _listed_item(entry: Row, text: str, column: str | None) -> Item:
     return oriented(criterion(entry, text, column))
 
 
