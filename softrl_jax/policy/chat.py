@@ -10,9 +10,11 @@ import numpy as np
 
 from softrl_jax.data.examples import Example, Prompt
 from softrl_jax.errors import UserError
+from softrl_jax.models.attention import PAD
 from softrl_jax.models.chat_template import ChatTemplate, token_ids
 from softrl_jax.policy import thinking
 from softrl_jax.policy.questions import Questions
+from softrl_jax.policy.stop_strings import StopStrings
 
 _TAG_PIECES = {
     piece for style in thinking.STYLES for piece in thinking.pieces(style.start) + thinking.pieces(style.end)
@@ -34,6 +36,7 @@ class Chat:
     template_options: Mapping[str, Any] = field(default_factory=dict)  # The user's `chat_template_kwargs`.
     now: datetime = field(default_factory=datetime.now)  # What a template takes for today.
     vocab_size: int | None = None  # The rows of the model's embedding. A text with a token beyond them is refused.
+    stop_strings: Sequence[str] = ()  # A reply ends with the token that completes one of these.
 
     def encode(self, prompts: Sequence[Prompt]) -> list[list[int]]:
         """Exactly the chat template's tokens, or for a model without one the tokenizer's, with no EOS added."""
@@ -69,6 +72,7 @@ class Chat:
     def replies(self, prompt: Sequence[int], completions: np.ndarray) -> list[Reply]:
         """The replies in completions [G, T], which all follow the ids in `prompt`."""
         opened = self._opens_thinking(prompt)
+        completions = self.cut_at_stop_strings(completions)
         texts = self.decode(completions)
         tagged = list(texts)
         # Decoding drops the tags that are special tokens, so a row that has one is decoded again with them.
@@ -88,7 +92,25 @@ class Chat:
 
     def finished(self, completions: np.ndarray) -> Any:
         """Whether each row of ids [..., T] ended by itself, and not at the limit."""
-        return np.isin(completions, self.stop_ids).any(-1)
+        ended = np.isin(completions, self.stop_ids).any(-1)
+        if self.stop_strings:
+            rows = completions.reshape(-1, completions.shape[-1]).tolist()
+            ended |= np.reshape([self.stop_length(row) is not None for row in rows], ended.shape)
+        return ended
+
+    def stop_length(self, ids: Sequence[int]) -> int | None:
+        """How many of a reply's ids so far to keep, if they complete a stop string. Padding may follow them."""
+        return self._stops.length(ids) if self.stop_strings else None
+
+    def cut_at_stop_strings(self, completions: np.ndarray) -> np.ndarray:
+        """Ids [..., T], with padding in place of all that follows a stop string."""
+        if not self.stop_strings:
+            return completions
+        rows = np.array(completions).reshape(-1, completions.shape[-1])
+        for row in rows:
+            if (length := self.stop_length(row.tolist())) is not None:
+                row[length:] = PAD
+        return rows.reshape(completions.shape)
 
     @functools.cached_property
     def special_tokens(self) -> tuple[str, ...]:
@@ -103,6 +125,10 @@ class Chat:
     @functools.cached_property
     def _template(self) -> ChatTemplate:
         return ChatTemplate(self.tokenizer, self.template_options, self.now)
+
+    @functools.cached_property
+    def _stops(self) -> StopStrings:
+        return StopStrings(self.tokenizer, self.stop_strings)
 
     @functools.cached_property
     def _questions(self) -> Questions:
@@ -121,6 +147,11 @@ class Chat:
                 texts.append(prompt)
                 starts.append(self._start)
                 continue
+            if isinstance(prompt, str) and self._is_rendered(prompt):
+                raise UserError(
+                    f"{where}: the prompt has been through the chat template already, and would go through it again; "
+                    "set chat to False"
+                )
             messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
             try:
                 texts.append(self._template.prompt(messages, its_tools))
@@ -128,7 +159,12 @@ class Chat:
                 raise UserError(f"{where}: {error}") from None
             starts.append([])
         rows = zip(starts, self._ids(texts), places, strict=True)
-        return [self._embedded(start + ids, where) for start, ids, where in rows]
+        # A text that a template has rendered brings its own BOS.
+        return [self._embedded(ids if ids[: len(start)] == start else start + ids, where) for start, ids, where in rows]
+
+    def _is_rendered(self, text: str) -> bool:
+        """Whether a text starts with a control token, and has the template's own header of a reply."""
+        return text.startswith(self.special_tokens) and bool(self._header) and self._header in text
 
     def _ids(self, texts: Sequence[str]) -> list[list[int]]:
         return token_ids(self.tokenizer, list(texts))
