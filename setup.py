@@ -21,6 +21,8 @@ setup(
     extras_require={
         "tpu": ["jax[tpu]"],
         "cuda": ["jax[cuda12]"],
+        "wandb": ["wandb>=0.32"],
+        "trackio": ["trackio>=0.47"],
         "dev": ["gcp-storage-emulator", "hypothesis", "mypy", "psutil", "pytest", "pytest-xdist", "ruff"],
         "reference": ["torch==2.13.0", "trl"],  # Tests compare with transformers, and run our reward in TRL.
     },

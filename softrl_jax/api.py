@@ -35,6 +35,13 @@ def _spelled(workdir: str | Path) -> str:
     return str(buckets.absolute(workdir))
 
 
+def _chat_options(chat: bool, template_options: Mapping[str, Any] | None, stop_strings: Any) -> dict[str, Any]:
+    from softrl_jax.recipes import settings
+
+    stops = settings.texts(stop_strings, "stop_strings")
+    return {"wrap_text": chat, "template_options": template_options or {}, "stop_strings": stops}
+
+
 def train(
     model: str | Path,
     data: Data,
@@ -126,6 +133,7 @@ def evaluate(
     dtype: str = "bfloat16",
     chat: bool = True,
     chat_template_kwargs: Mapping[str, Any] | None = None,
+    stop_strings: str | Sequence[str] = (),
     tune_process: bool = True,
 ) -> dict[str, Any]:
     """Scores a model's responses: `reward` is the weighted sum, and `reward_<name>` each part. Nothing is written.
@@ -141,7 +149,7 @@ def evaluate(
             calls.rewards_in(rewards),
             Generation(max_new_tokens, temperature, samples, batch_size, seed),
         )
-        options = {"wrap_text": chat, "template_options": chat_template_kwargs or {}}
+        options = _chat_options(chat, chat_template_kwargs, stop_strings)
         weights, examples = calls.weights_for(found, weights), calls.examples_in(data)
         rows, names = [example.row.cells for example in examples], [reward.name for reward in found]
         with _hosts_joined(str(model), rows, found, names, weights, generation, dtype, options):
@@ -179,6 +187,7 @@ def generate(
     dtype: str = "bfloat16",
     chat: bool = True,
     chat_template_kwargs: Mapping[str, Any] | None = None,
+    stop_strings: str | Sequence[str] = (),
     tune_process: bool = True,
 ) -> list[str]:
     """One response to each prompt. `model` and `data` are as for `train`; temperature 0 is greedy."""
@@ -188,7 +197,7 @@ def generate(
         from softrl_jax.policy.loading import load_for_inference
 
         examples, generation = read_prompts(data), Generation(max_new_tokens, temperature, seed=seed)
-        options: dict[str, Any] = {"wrap_text": chat, "template_options": chat_template_kwargs or {}}
+        options = _chat_options(chat, chat_template_kwargs, stop_strings)
         with _hosts_joined(str(model), [example.row.cells for example in examples], generation, dtype, options):
             lm, variables = load_for_inference(model, dtype, **options)
             return [reply.text for (reply,) in respond(lm, variables, examples, generation)]

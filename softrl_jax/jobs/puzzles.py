@@ -15,11 +15,11 @@ from softrl_jax.jobs.base import Headline, Results
 from softrl_jax.jobs.puzzle_data import encode
 from softrl_jax.jobs.puzzle_trainer import PuzzleSettings, PuzzleTrainer
 from softrl_jax.reporting.intervals import wilson
-from softrl_jax.reporting.report import write_report
 from softrl_jax.runtime.mesh import make_mesh
 from softrl_jax.tasks import grid_answers
 from softrl_jax.tasks.user_task import UserTask
-from softrl_jax.training import reuse
+from softrl_jax.training import dashboards, reuse
+from softrl_jax.training.explaining import reported
 from softrl_jax.training.identity import Identity, stored_record
 from softrl_jax.training.loop import train
 from softrl_jax.training.run_folder import checkpoints_of, open_run
@@ -35,6 +35,7 @@ class PuzzleJob(PuzzleSettings):
 
     def identity(self) -> Identity:
         puzzle_checks.check(self)
+        dashboards.require_trackers(self.config)
         inputs = {"data": self.data.digest(), **_task_fingerprint(self)}
         for reward in self.rewards:
             inputs |= reward.fingerprint
@@ -43,7 +44,7 @@ class PuzzleJob(PuzzleSettings):
 
     def run(self, workdir: str) -> Results:
         trainer = PuzzleTrainer(self, self.compute.mesh())
-        with open_run(workdir, self.identity()) as run:
+        with open_run(workdir, self.identity()) as run, reported(run):
             test = trainer.splits["test"]
             phase, state = trainer.phase("sft", [trainer.sft_member()])
             state = reuse.train_once(phase, state, run, trainer.sft_cache_entry(), self.compute.profile)
@@ -60,7 +61,6 @@ class PuzzleJob(PuzzleSettings):
 
             run.write("samples.jsonl", write_json_lines, samples)
             run.write("results.json", write_json, results)
-            run.write("report.html", write_report, workdir)
         return results
 
     def headline(self, results: Results) -> Headline:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from softrl_jax.data.writing import write_json, write_json_lines
-from softrl_jax.errors import Diverged, UserError
+from softrl_jax.errors import UserError
 from softrl_jax.jobs import evaluators, text_data, text_results
 from softrl_jax.jobs.base import Headline, Results
 from softrl_jax.jobs.base_model import BaseModel, ModelSettings
@@ -19,18 +19,21 @@ from softrl_jax.models.decoder import Variables
 from softrl_jax.models.precision import snapshot
 from softrl_jax.objectives.mixing import Mixture
 from softrl_jax.policy.generation import Generation
-from softrl_jax.reporting.report import write_report
 from softrl_jax.rewards.base import Reward, Setup, Training
+from softrl_jax.rewards.completion_log import CompletionLog
 from softrl_jax.rewards.scoring import Scoring, TrainingRewards, names_of
+from softrl_jax.training import dashboards
 from softrl_jax.training.batches import shuffled_batches
+from softrl_jax.training.best import Best
 from softrl_jax.training.evaluation import Evaluator
+from softrl_jax.training.explaining import reported
 from softrl_jax.training.identity import Identity
 from softrl_jax.training.keys import step_key, step_seed
 from softrl_jax.training.learner import Fixed, first_state
 from softrl_jax.training.loop import Phase, train
 from softrl_jax.training.optimizer import Metrics, State
 from softrl_jax.training.policy import Policy
-from softrl_jax.training.run_folder import RESULTS, TRAINING, Run, open_run, start_time
+from softrl_jax.training.run_folder import BEST, COMPLETIONS, RESULTS, TRAINING, Run, open_run, start_time
 from softrl_jax.training.settings import Compute, GrpoSettings
 from softrl_jax.training.text_steps import GroupSampler, Samples, TextStep
 
@@ -40,6 +43,7 @@ class _Started(NamedTuple):
     identity: Identity
     base: BaseModel
     data: TextData
+    grpo: GrpoSettings  # With its epochs as steps.
     policy: Policy
     scoring: Scoring
 
@@ -58,6 +62,8 @@ class TextJob:
     evaluation: Generation  # For benchmarks. Held-out prompts are sampled as training's are.
     scale_prompts: int = 0  # The training prompts that bootstrapped scales are measured on.
     always_reported: Sequence[str] = ()  # Figures that the results have even where they cannot be measured.
+    stop_strings: Sequence[str] = ()
+    keep_best: str = ""  # The logged figure by which best/ is chosen.
     reward_was_fixed: bool = False
     started: datetime | None = None  # A chat template's date, where runs must share it.
 
@@ -70,12 +76,8 @@ class TextJob:
             if not run.checkpoints("grpo").steps():
                 _audit(started)
             phase = self._phase(started)
-            state = first_state(policy.lm.mesh, self.grpo.optimizer, policy.trainable)
-            try:
-                state = train(phase, state, run, self.compute.profile)
-            except Diverged:
-                run.write("report.html", write_report, workdir)  # Its curves show what happened.
-                raise
+            state = first_state(policy.lm.mesh, started.grpo.optimizer, policy.trainable)
+            state = train(phase, state, run, self.compute.profile)
             started.scoring.finish()
             started.base.export(state.trainable, run)
             results, samples = text_results.of_run(
@@ -83,7 +85,6 @@ class TextJob:
             )
             run.write("samples.jsonl", write_json_lines, samples)
             run.write("results.json", write_json, results)
-            run.write("report.html", write_report, workdir)
         return results
 
     def audit(self, workdir: str) -> dict[str, Any]:
@@ -91,7 +92,6 @@ class TextJob:
         with self._start(workdir) as started:
             if not (report := _audit(started)):
                 raise UserError("an audit needs a learned verifier and labels: give gold.file, or prompts with rules")
-            started.run.write("report.html", write_report, workdir)
         return report
 
     def headline(self, results: Results) -> Headline:
@@ -99,7 +99,9 @@ class TextJob:
 
     def _load(self, now: datetime) -> tuple[BaseModel, TextData]:
         self.grpo.check_loss()
+        dashboards.require_trackers(self.config)
         base = BaseModel(self.model, self.compute, self.seed, now, bool(self.grpo.objective.beta), self.rewards)
+        base.lm = dataclasses.replace(base.lm, chat=dataclasses.replace(base.lm.chat, stop_strings=self.stop_strings))
         return base, text_data.load(self.data, base.lm, self.rewards, self.max_new_tokens, self.evaluation)
 
     def _identity(self, base: BaseModel, data: TextData) -> Identity:
@@ -112,7 +114,9 @@ class TextJob:
             *(benchmark.source for benchmark in data.benchmarks.values()),
         ]
         paths += [path for reward in self.rewards for path in reward.reads]
-        return Identity(self.config, base.inputs | inputs, paths, self.reward_was_fixed)
+        steps = self.grpo.over(len(data.splits.training)).steps
+        config = {**self.config, "grpo": {**self.config["grpo"], "steps": steps}}
+        return Identity(config, base.inputs | inputs, paths, self.reward_was_fixed)
 
     def _parameters(self) -> dict[str, Any]:
         found = self.grpo.loss_fingerprint()
@@ -125,16 +129,20 @@ class TextJob:
         """All that can be checked without weights is checked before the folder is touched."""
         now = start_time(workdir, self.started)
         base, data = self._load(now)
-        outputs = *RESULTS, *TRAINING, "model", *(name for reward in self.rewards for name in reward.writes)
+        outputs = [*RESULTS, *TRAINING, COMPLETIONS, "model", *([BEST] if self.keep_best else [])]
+        outputs += [name for reward in self.rewards for name in reward.writes]
         identity = self._identity(base, data)
-        with open_run(workdir, identity, outputs, now) as run, contextlib.ExitStack() as stack:
+        grpo = self.grpo.over(len(data.splits.training))
+        with open_run(workdir, identity, outputs, now) as run, reported(run), contextlib.ExitStack() as stack:
             policy = base.policy(run)
-            training = Training(run, self.grpo, self.max_new_tokens, self.evaluation.batch_size, data.held_out)
+            if self.stop_strings:  # The cache must not give it replies that were sampled without them.
+                policy.origin = policy.origin, self.stop_strings
+            training = Training(run, grpo, self.max_new_tokens, self.evaluation.batch_size, data.held_out)
             setup = Setup(policy, data.splits, self.seed, self.compute, stack, training)
-            yield _Started(run, identity, base, data, policy, Scoring(self.rewards, self.mixture, setup))
+            yield _Started(run, identity, base, data, grpo, policy, Scoring(self.rewards, self.mixture, setup))
 
     def _phase(self, started: _Started) -> Phase:
-        grpo, policy, scoring = self.grpo, started.policy, started.scoring
+        grpo, policy, scoring = started.grpo, started.policy, started.scoring
         examples, watchers = started.data.splits.training, self._evaluators(started)
         sampler = GroupSampler(policy.lm, grpo.learner(policy.lm.model, self.max_new_tokens), examples, grpo.group_size)
 
@@ -167,7 +175,10 @@ class TextJob:
         # Under LoRA the reference is the adapter as it is now, over the one shared base.
         reference = snapshot(policy.trainable, self.compute.dtype) if grpo.objective.beta else None
         indices = shuffled_batches(len(examples), grpo.prompts, step_seed(self.seed, "grpo"))
-        rewards = TrainingRewards(scoring, sample_for_scales, evaluators.rule_metrics)
+        completions = CompletionLog(started.run, grpo.objective.scale)
+        rewards = TrainingRewards(
+            scoring, sample_for_scales, evaluators.rule_metrics, completions.add, grpo.mask_truncated_completions
+        )
         return Phase(
             name="grpo",
             steps=grpo.steps,
@@ -187,7 +198,15 @@ class TextJob:
             memory=scoring.memory,
             check=check,
             before_save=forget_state,
+            best=self._best(started, watchers),
         )
+
+    def _best(self, started: _Started, watchers: Sequence[Evaluator]) -> Best | None:
+        if not self.keep_best:
+            return None
+        if not watchers:
+            raise UserError("keep_best needs something to measure: give validation or held_out prompts, or a benchmark")
+        return Best(self.keep_best, lambda trainable: started.base.export(trainable, started.run.exporting_to(BEST)))
 
     def _evaluators(self, started: _Started) -> list[Evaluator]:
         lm, splits = started.policy.lm, started.data.splits

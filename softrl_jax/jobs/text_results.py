@@ -25,8 +25,7 @@ def of_run(
         results = {"before": unmeasured | before["figures"], "after": unmeasured | after["figures"]}
         results |= changes(before, after)
         samples = after["samples"] or samples
-    if "scales" in memory:
-        results["scales"] = memory["scales"]
+    results |= {name: memory[name] for name in ("scales", "best") if name in memory}
     rewards = [row["reward"] for row in metrics if row.get("reward") is not None]
     if span := -(-len(rewards) // 10):
         results["training_reward"] = {"first_tenth": np.mean(rewards[:span]), "last_tenth": np.mean(rewards[-span:])}

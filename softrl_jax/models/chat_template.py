@@ -51,7 +51,7 @@ class ChatTemplate:
         names = list(stored) if isinstance(stored, dict) else []
         if "chat_template" in self.options and self.options["chat_template"] not in names:
             # The stop tokens and the export follow the stored template.
-            raise UserError("chat_template_kwargs cannot bring a new template; save it with the model's tokenizer")
+            raise UserError("chat_template_kwargs cannot bring a new template; give it as model.chat_template")
 
     @property
     def exists(self) -> bool:

@@ -20,6 +20,7 @@ class Grpo:
     scale: str = struct.field(pytree_node=False, default="group")  # group, batch or none
     average: str = struct.field(pytree_node=False, default="token")  # token, sequence or constant
     ratio: str = struct.field(pytree_node=False, default="token")  # token, or sequence (GSPO)
+    entropy_coef: Any = None  # The learner adds this bonus to any loss. With None, no entropy is computed.
 
 
 # As `grpo_loss`, for which a user's function can stand in. It may return the loss alone.

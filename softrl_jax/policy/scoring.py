@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -51,6 +52,30 @@ def log_probs(
     model: Decoder, variables: Variables, sequences: Sequences, sampling: Sampling, max_logits: int | None = None
 ) -> jax.Array:
     """[B, G, T] under the distribution that `sampling` draws from; 0 on padding."""
+    return _measured(log_prob, model, variables, sequences, sampling, max_logits)
+
+
+def log_probs_and_entropies(
+    model: Decoder, variables: Variables, sequences: Sequences, sampling: Sampling, max_logits: int | None = None
+) -> tuple[jax.Array, jax.Array]:
+    """As `log_probs`, with the entropy [B, G, T] of the distribution that each token was drawn from."""
+    return _measured(_log_prob_and_entropy, model, variables, sequences, sampling, max_logits)
+
+
+def _log_prob_and_entropy(logits: jax.Array, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
+    logs = jax.nn.log_softmax(logits)
+    return log_prob(logits, tokens), -(jnp.exp(logs) * jnp.where(jnp.isneginf(logs), 0, logs)).sum(-1)
+
+
+def _measured(
+    measure: Callable[[jax.Array, jax.Array], Any],
+    model: Decoder,
+    variables: Variables,
+    sequences: Sequences,
+    sampling: Sampling,
+    max_logits: int | None,
+) -> Any:
+    """Each array of measure(logits [..., V], tokens [...]), as [B, G, T]."""
     hidden, _ = model.hidden(variables, sequences.tree)
     targets = jnp.maximum(sequences.targets, 0)
     trunks = len(targets)
@@ -59,18 +84,19 @@ def log_probs(
     tokens = targets.size // shards
     chunks = min(tokens, math.ceil(tokens * model.config.vocab_size / (max_logits or logits_at_once(model.config))))
 
-    def score(head: jax.Array, chunk: tuple[jax.Array, jax.Array]) -> jax.Array:
+    def score(head: jax.Array, chunk: tuple[jax.Array, jax.Array]) -> Any:
         logits = model.logits_with(head, chunk[0])
-        return log_prob(shape_logits(logits, sampling, keep=chunk[1]), chunk[1])
+        return measure(shape_logits(logits, sampling, keep=chunk[1]), chunk[1])
 
     if chunks == 1:
         scores = score(model.head(variables), (hidden, targets))
     else:
         score_chunk = functools.partial(jax.checkpoint(score), _on_each_shard(model, model.head(variables), shards))
         scores = jax.lax.map(score_chunk, (_in_chunks(hidden, shards, chunks), _in_chunks(targets, shards, chunks)))
-        scores = scores.swapaxes(0, 1).reshape(shards, -1)[:, :tokens].reshape(trunks, -1)
-    picked = jnp.take_along_axis(scores, jnp.maximum(sequences.slots, 0).reshape(trunks, -1), 1)
-    return jnp.where(sequences.mask, picked.reshape(sequences.slots.shape), 0)
+        scores = jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(shards, -1)[:, :tokens].reshape(trunks, -1), scores)
+    slots = jnp.maximum(sequences.slots, 0).reshape(trunks, -1)
+    picked = jax.tree.map(lambda x: jnp.take_along_axis(x, slots, 1).reshape(sequences.slots.shape), scores)
+    return jax.tree.map(lambda x: jnp.where(sequences.mask, x, 0), picked)
 
 
 def _on_each_shard(model: Decoder, head: jax.Array, shards: int) -> jax.Array:

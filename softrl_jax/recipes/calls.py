@@ -32,6 +32,13 @@ from softrl_jax.verifiers.judges import InProcessJudge
 # Hints, not aliases: the values or the units of several differ.
 _FOR_TRL_OPTIONS = {
     "max_steps": "steps",
+    "num_train_epochs": "epochs",
+    "lr_scheduler_type": "schedule",
+    "metric_for_best_model": "keep_best",
+    "load_best_model_at_end": "keep_best",
+    "log_completions": "always on",
+    "run_name": "the workdir's name",
+    "generation_kwargs": "stop_strings, temperature, top_p and top_k",
     "save_steps": "checkpoint_every",
     "eval_steps": "evaluate_every",
     "eval_dataset": "held_out",
@@ -48,7 +55,8 @@ _FOR_TRL_OPTIONS = {
     "importance_sampling_level": "ratio",
     "multi_objective_aggregation": "combine",
     "reward_weights": "weights",
-    "peft_config": "lora_rank",
+    "peft_config": "lora_rank, lora_alpha and lora_targets",
+    "target_modules": "lora_targets",
     "bf16": "dtype",
 }
 # These read as settings of training, but the only keys of their names are the benchmarks'.
@@ -151,8 +159,12 @@ class Call:
         if isinstance(self.data.validation, int):
             config.data.validation = self.data.validation
         keys = settings.flatten(config)
-        for name, value in options.items():
-            settings.change(config, {_whole_key(name, keys): value})
+        changes = {_whole_key(name, keys): value for name, value in options.items()}
+        if changes.get("grpo.epochs") and "grpo.steps" in changes:
+            raise UserError("steps and epochs both say how long to train; give one")
+        if isinstance(ratio := changes.get("grpo.warmup_steps"), float) and 0 < ratio < 1:
+            raise UserError(f"warmup_steps is a whole number here; for a share of the steps, give warmup_ratio={ratio}")
+        settings.change(config, changes)
         cells = [example.row.cells for example in self.data.examples]
         sources = [reward.source.encode() for reward in self.rewards if isinstance(reward, FunctionReward)]
         record = {

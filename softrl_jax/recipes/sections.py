@@ -1,7 +1,10 @@
 """From the sections that every config has to typed settings."""
 
+import dataclasses
+
 from ml_collections import ConfigDict
 
+from softrl_jax.errors import UserError
 from softrl_jax.objectives.grpo import Grpo, PolicyLoss, grpo_loss
 from softrl_jax.policy.distribution import Sampling
 from softrl_jax.runtime.references import resolve
@@ -31,16 +34,19 @@ def supervised(section: ConfigDict) -> SupervisedSettings:
 
 
 def grpo(section: ConfigDict, loss: PolicyLoss | None = None) -> GrpoSettings:
+    if section.warmup_ratio and section.warmup_steps:
+        raise UserError(f"grpo.warmup_ratio and grpo.warmup_steps ({section.warmup_steps}) are both set; set one to 0")
+    betas = section.adam_beta1, section.adam_beta2
+    objective = {key: section[key] for key in ("beta", "clip_low", "clip_high", "scale", "average", "ratio")}
     return GrpoSettings(
         steps=section.steps,
         prompts=section.prompts,
         group_size=section.group_size,
-        optimizer=optimizer(section),
-        objective=Grpo(
-            section.beta, section.clip_low, section.clip_high, section.scale, section.average, section.ratio
-        ),
+        optimizer=dataclasses.replace(optimizer(section), schedule=section.schedule, adam_betas=betas),
+        objective=Grpo(**objective, entropy_coef=section.entropy_coef or None),
         sampling=Sampling(section.temperature, section.top_p, section.top_k),
         updates_per_batch=section.updates_per_batch,
         loss=loss or (resolve(section.loss, "grpo.loss") if section.loss else grpo_loss),
-        overlap=section.get("overlap", False),
-    )
+        warmup_ratio=section.warmup_ratio,
+        **{key: section[key] for key in ("overlap", "epochs", "mask_truncated_completions") if key in section},
+    ).lasting(section.steps)

@@ -17,6 +17,7 @@ _CHOICES = {
     "export_dtype": ("bfloat16", "float16", "float32", ""),
     "attention": ("auto", "plain", "blockwise", "splash", "cudnn"),
     "optimizer": ("adamw", "muon"),
+    "schedule": ("constant", "linear", "cosine"),
     "scale": ("group", "batch", "none"),
     "average": ("token", "sequence", "constant"),
     "ratio": ("token", "sequence"),
@@ -29,7 +30,11 @@ _CHOICES = {
     "penalty": ("probability", "log"),
 }
 _JSON_OBJECTS = ("chat_template_kwargs", "extra_body")  # Kept as text, since a locked config takes no new keys.
-_FRACTIONS = ("solve_weight", "top_p", "flip_rate", "partial_credit", "threshold", "share", "_above", "_below")
+_FRACTIONS = (
+    *("solve_weight", "top_p", "flip_rate", "partial_credit", "threshold", "share", "_above", "_below"),
+    "warmup_ratio",
+)
+_LISTS_OF_TEXT = ("stop_strings", "lora_targets", "report_to")
 _POSITIVE = (
     *("batch_size", "prompts", "micro_batches", "updates_per_batch", "log_every", "tensor", "votes", "top_p"),
     *("grpo.temperature", "max_grad_norm", "tokens", "layers", "width", "heads", "max_length", "samples"),
@@ -48,6 +53,7 @@ def common(recipe: str) -> dict[str, Any]:
         "checkpoint_every": 500,
         "cache_dir": "",
         "profile": False,
+        "report_to": (),
     }
 
 
@@ -72,7 +78,12 @@ def grpo(steps: int, prompts: int, learning_rate: float, **changes: Any) -> dict
         "ratio": "token",
         "updates_per_batch": 1,
         "loss": "",
+        "entropy_coef": 0.0,
         **optimizer(learning_rate),
+        "schedule": "constant",
+        "warmup_ratio": 0.0,
+        "adam_beta1": 0.9,
+        "adam_beta2": 0.999,
         **changes,
     }
 
@@ -102,6 +113,8 @@ def change(config: ConfigDict, changes: dict[str, Any]) -> ConfigDict:
             value = str(value)
         if isinstance(current, float) and type(value) is int:
             value = float(value)
+        if key.endswith(_LISTS_OF_TEXT):
+            value = texts(value, f"config key '{key}'")
         if isinstance(current, tuple) and isinstance(value, list):
             value = tuple(value)
         if type(value) is not type(current):
@@ -121,6 +134,16 @@ def json_object(value: Any, name: str) -> str:
     raise UserError(f'{name} must be a JSON object, such as {{"enable_thinking": false}}, not {value!r}')
 
 
+def texts(value: Any, name: str) -> tuple[str, ...]:
+    """From one text, several, or None."""
+    if value is None:
+        return ()
+    found = [value] if isinstance(value, str) else value
+    if not isinstance(found, list | tuple | set) or not all(isinstance(text, str) and text for text in found):
+        raise UserError(f"{name} takes texts that are not empty, not {value!r}")
+    return tuple(sorted(found) if isinstance(found, set) else found)
+
+
 def sized(config: ConfigDict, size: str, changes_by_size: dict[str, dict[str, Any]]) -> ConfigDict:
     if size not in changes_by_size:
         raise UserError(
@@ -133,6 +156,8 @@ def check(config: ConfigDict) -> None:
     for key, value in flatten(config).items():
         if key.endswith(_JSON_OBJECTS):
             json_object(value, f"config key '{key}'")
+        if key.endswith(_LISTS_OF_TEXT):
+            texts(value, f"config key '{key}'")
         if wanted := _wanted(key, value):
             raise UserError(f"config key '{key}' must be {wanted}, not {value!r}")
 
@@ -150,6 +175,7 @@ def _wanted(key: str, value: Any) -> str | None:
         (not 0 <= value < math.inf, "finite and not negative"),
         (key.endswith(_FRACTIONS) and value > 1, "between 0 and 1"),
         (key.endswith(_POSITIVE) and value == 0, "above 0"),
+        (key.endswith(("adam_beta1", "adam_beta2")) and value >= 1, "below 1"),
         (key.endswith("group_size") and value < 2, "2 or more"),
         (key.endswith("seed") and value >= 2**31, "below 2**31"),
     )

@@ -12,6 +12,7 @@ from softrl_jax.data.splits import Splits
 from softrl_jax.errors import UserError
 from softrl_jax.jobs import testbed
 from softrl_jax.jobs.base_model import ModelSettings, ModelSource, StoredModel
+from softrl_jax.jobs.own_template import WithTemplate, template_in
 from softrl_jax.jobs.text import TextJob
 from softrl_jax.jobs.text_data import DataSettings
 from softrl_jax.objectives.grpo import PolicyLoss
@@ -24,7 +25,7 @@ from softrl_jax.rewards.gold_labels import RuleLabels
 from softrl_jax.sverl.cotraining import Stabilisers
 from softrl_jax.sverl.reward import SoftSverl
 from softrl_jax.sverl.warmup import WarmedUpChecklist
-from softrl_jax.verifiers.judges import LocalJudge, PolicyJudge, RemoteJudge
+from softrl_jax.verifiers.judges import InProcessJudge, LocalJudge, PolicyJudge, RemoteJudge
 
 
 def job(
@@ -40,8 +41,14 @@ def job(
     trained = [x for x in rewards if isinstance(x, SoftSverl | WarmedUpChecklist)]
     if len(trained) > 1:
         raise UserError("only one reward of a run can have a verifier that is trained")
+    if config.keep_best and not config.evaluate_every:
+        raise UserError("keep_best chooses among evaluations, so it needs evaluate_every")
+    if config.model.stop_strings and any(map(_reasons_as_the_policy, rewards)):
+        raise UserError("stop_strings would cut the verifier's reasoning too, as it is the policy or a copy of it")
+    record = config.to_dict()
+    record["model"]["chat_template"] = template_in(config.model.chat_template)  # Not a file, which may change.
     return TextJob(
-        config=config.to_dict(),
+        config=record,
         seed=config.seed,
         compute=sections.compute(config),
         model=model(config),
@@ -53,6 +60,8 @@ def job(
         grpo=sections.grpo(config.grpo, loss),
         max_new_tokens=config.grpo.max_new_tokens,
         evaluation=Generation.from_flags({**config.evaluation, "seed": config.seed}),
+        stop_strings=tuple(config.model.stop_strings),
+        keep_best=config.keep_best,
         **fields,
     )
 
@@ -62,6 +71,12 @@ def model(config: ConfigDict) -> ModelSettings:
     source: ModelSource = StoredModel(section.name)
     if section.name == testbed.NAME and "testbed" in config:
         source = testbed.Testbed(**config.testbed, sft=sections.supervised(config.sft), seed=config.seed)
+    if section.chat_template:
+        if isinstance(source, testbed.Testbed):
+            raise UserError("the testbed has its own chat template; leave model.chat_template empty")
+        source = WithTemplate(section.name, template_in(section.chat_template))
+    if (section.lora_alpha or section.lora_targets) and not (section.lora_rank or section.adapter):
+        raise UserError("model.lora_alpha and model.lora_targets need model.lora_rank")
     template_options = json.loads(section.chat_template_kwargs)
     return ModelSettings(source, section.lora_rank, section.chat, template_options, section.export_dtype)
 
@@ -88,6 +103,13 @@ def _with_training(reward: Reward, config: ConfigDict) -> Reward:
     if isinstance(judge, RemoteJudge) and warmup.steps and config.recipe == "instruct":
         raise UserError("only a local or self verifier can be warmed up; set warmup.steps to 0")
     return reward
+
+
+def _reasons_as_the_policy(reward: Reward) -> bool:
+    """Whether a verifier writes traces with the policy's own chat settings."""
+    judge = reward.judge if isinstance(reward, ChecklistReward) else None
+    has_own_model = isinstance(judge, LocalJudge) and judge.model
+    return isinstance(judge, InProcessJudge) and not judge.direct and not has_own_model
 
 
 def _stabilisers(section: ConfigDict, judge: PolicyJudge) -> Stabilisers:

@@ -13,7 +13,19 @@ def _text(recipe: str) -> dict[str, Any]:
         "checkpoint_every": 50,
         "evaluate_every": 0,
         "token_budget": 0,
-        "model": {"name": "", "lora_rank": 0, "chat": True, "chat_template_kwargs": "{}", "export_dtype": ""},
+        "keep_best": "",
+        "model": {
+            "name": "",
+            "lora_rank": 0,
+            "lora_alpha": 0.0,
+            "lora_targets": (),
+            "adapter": "",
+            "chat": True,
+            "chat_template": "",
+            "chat_template_kwargs": "{}",
+            "stop_strings": (),
+            "export_dtype": "",
+        },
         "data": {
             "source": "",
             "max_prompt_tokens": 4096,
@@ -21,7 +33,9 @@ def _text(recipe: str) -> dict[str, Any]:
             "validation": 0,
             "exclude_held_out": True,
         },
-        "grpo": settings.grpo(100, 8, 1e-6, max_new_tokens=256, overlap=False),
+        "grpo": settings.grpo(
+            100, 8, 1e-6, max_new_tokens=256, overlap=False, epochs=0.0, mask_truncated_completions=False
+        ),
         "evaluation": {"benchmarks": (), "max_new_tokens": 1024, "samples": 1, "temperature": 0.0, "batch_size": 64},
     }
 

@@ -3,9 +3,11 @@
 import copy
 import functools
 import inspect
+import json
+import logging
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from softrl_jax.data.writing import plain
 from softrl_jax.errors import UserError, blaming
 from softrl_jax.rewards.base import Reward, RewardState, Scorer, Scores, Setup
 from softrl_jax.runtime.awaiting import begun
@@ -52,12 +55,17 @@ class FunctionReward(Reward):
 
     def start(self, setup: Setup) -> Scorer:
         keys = (key for split in setup.splits for example in split for key in example.row.cells if key != "prompt")
-        return _FunctionScorer(self, list(dict.fromkeys(keys)), setup.training.grpo.steps if setup.training else 0)
+        return _FunctionScorer(self, list(dict.fromkeys(keys)), setup)
 
 
 class _FunctionScorer(Scorer):
-    def __init__(self, reward: FunctionReward, columns: Sequence[str], max_steps: int) -> None:
-        self._reward, self._columns, self._max_steps = reward, columns, max_steps
+    def __init__(self, reward: FunctionReward, columns: Sequence[str], setup: Setup) -> None:
+        self._reward, self._columns = reward, columns
+        self._max_steps = setup.training.grpo.steps if setup.training else 0
+        self._prompts_a_step = setup.training.grpo.prompts if setup.training else 0
+        self._prompts_an_epoch = len(setup.splits.training) or 1
+        self._extra: dict[str, list[Any]] = defaultdict(list)
+        self._misfits: set[str] = set()  # Columns that have been warned of.
         self._logged: dict[str, list[float]] = defaultdict(list)
         self._result: Callable[[], Any] = list
 
@@ -69,16 +77,32 @@ class _FunctionScorer(Scorer):
             return []
 
         self._logged.clear()
+        self._extra.clear()
         share_work(call, len(samples.examples))
 
     def score(self, samples: Samples, state: RewardState) -> Scores:
-        def collect(share: slice) -> list[float]:
+        def collect(share: slice) -> list[tuple[float, dict[str, Any]]]:
             with self._blame():
                 result = self._result()
-            return _numbers(self._reward.name, result, sum(map(len, samples.replies[share])))
+            count = sum(map(len, samples.replies[share]))
+            return list(zip(_numbers(self._reward.name, result, count), self._extra_rows(count), strict=True))
 
-        values = np.array(share_work(collect, len(samples.examples)), np.float32).reshape(samples.shape)
-        return Scores(values, {f"logged_{name}": float(np.mean(logged)) for name, logged in self._logged.items()})
+        numbers, extras = zip(*share_work(collect, len(samples.examples)), strict=True)
+        metrics = {f"logged_{name}": float(np.mean(logged)) for name, logged in self._logged.items()}
+        details = [{"extra": extra} for extra in extras] if any(extras) else []
+        return Scores(np.array(numbers, np.float32).reshape(samples.shape), metrics, details=details)
+
+    def _log_extra(self, column: str, values: Iterable[Any]) -> None:
+        self._extra[str(column)] += map(_as_json, values)
+
+    def _extra_rows(self, count: int) -> list[dict[str, Any]]:
+        """`log_extra`'s columns, for each completion. One that cannot be matched to them is not worth a run."""
+        fitting = {column: values for column, values in self._extra.items() if len(values) == count}
+        for column in self._extra.keys() - fitting.keys() - self._misfits:
+            self._misfits.add(column)
+            message = "'%s' gave log_extra %d values of '%s' for %d completions, so that column is left out"
+            logging.getLogger(__name__).warning(message, self._reward.name, len(self._extra[column]), column, count)
+        return [{column: values[index] for column, values in fitting.items()} for index in range(count)]
 
     def _arguments(self, samples: Samples) -> dict[str, Any]:
         """Those that the function takes. Each value is a copy, so that it can change nothing that is seen again."""
@@ -93,12 +117,13 @@ class _FunctionScorer(Scorer):
         }
         parameters = inspect.signature(self._reward.function).parameters
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        epoch = samples.step * self._prompts_a_step / self._prompts_an_epoch
         arguments = {
             **{key: list(map(copy.deepcopy, x)) for key, x in lists.items() if takes_all or key in parameters},
             "completion_ids": [list(reply.ids) for _, reply in pairs],
-            "trainer_state": SimpleNamespace(global_step=samples.step, max_steps=self._max_steps),
+            "trainer_state": SimpleNamespace(global_step=samples.step, max_steps=self._max_steps, epoch=epoch),
             "log_metric": lambda name, value: self._logged[name].append(float(value)),
-            "log_extra": lambda column, values: None,  # TRL's table of completions has no counterpart here.
+            "log_extra": self._log_extra,
         }
         return {key: value for key, value in arguments.items() if takes_all or key in parameters}
 
@@ -107,6 +132,12 @@ class _FunctionScorer(Scorer):
             return f" (the data's columns are {self._columns})" if "required" in str(error) else ""
 
         return blaming(f"the reward function '{self._reward.name}' raised", hint)
+
+
+def _as_json(value: Any) -> Any:
+    """A copy that a checkpoint and a UTF-8 file can hold, with text in place of what JSON lacks."""
+    text = json.dumps(plain(value), ensure_ascii=False, default=str, skipkeys=True)
+    return json.loads(text.encode(errors="replace"))
 
 
 def _numbers(name: str, result: Any, count: int) -> list[float]:

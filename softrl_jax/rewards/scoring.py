@@ -44,14 +44,21 @@ class Scored(NamedTuple):
     def ratios(self) -> dict[str, Ratio]:
         return {f"reward_{name}": Ratio.of(scores.values) for name, scores in self.by_reward.items()}
 
+    def details(self, index: int) -> dict[str, Any]:
+        """What the rewards say of one reply beside its scores. All their `log_extra` columns are in one `extra`."""
+        by_reward = {name: dict(x.details[index]) for name, x in self.by_reward.items() if x.details}
+        extra = merged({name: details.pop("extra", {}) for name, details in by_reward.items()})
+        return merged(by_reward) | ({"extra": extra} if extra else {})
+
+    def rewards(self, index: int) -> dict[str, float]:
+        return {name: scores.values.flat[index] for name, scores in self.by_reward.items()}
+
     def rows(self, count: int = SAMPLES_KEPT) -> list[dict[str, Any]]:
         """The first replies, for samples.jsonl."""
         rows = []
         for index, (example, reply) in zip(range(count), self.samples.pairs(), strict=False):
-            details = merged({name: x.details[index] for name, x in self.by_reward.items() if x.details})
-            rewards = {name: scores.values.flat[index] for name, scores in self.by_reward.items()}
             row = {"prompt": example.text, "response": reply.text, "finished": reply.finished}
-            rows.append(plain({**row, **details, "rewards": rewards}))
+            rows.append(plain({**row, **self.details(index), "rewards": self.rewards(index)}))
         return rows
 
 
@@ -99,8 +106,12 @@ class TrainingRewards:
         scoring: Scoring,
         sample_for_scales: Callable[[Variables, int], Sequence[Samples]],
         measure: Callable[[Samples], Mapping[str, float]],
+        record: Callable[[Scored, np.ndarray], None],
+        mask_truncated: bool = False,
     ) -> None:
         self._scoring, self._sample_for_scales, self._measure = scoring, sample_for_scales, measure
+        self._record = record  # Sees each step's scores, and the mixed rewards [B, G].
+        self._mask_truncated = mask_truncated
         self._unrewarded = 0  # Steps in a row.
 
     def preview(self, samples: Samples, whole: bool) -> None:
@@ -116,13 +127,20 @@ class TrainingRewards:
         metrics |= merged({name: scores.metrics for name, scores in scored.by_reward.items()})
         metrics |= self._measure(samples)
         self._note_if_unrewarded(rewards, samples.step)
+        self._record(scored, rewards)
+        masked = None
+        if self._mask_truncated:
+            masked = np.array([[not reply.finished for reply in group] for group in samples.replies])
+            if masked.all():
+                metrics["entropy"] = np.nan  # Its mean over no tokens would be 0, and look like a collapse.
 
         # Nothing can fail or be abandoned from here to the update, so the memory stays in step with the weights.
         memory["rewards"] = {name: x.state for name, x in scored.by_reward.items() if x.state is not None}
         memory["samples"] = scored.rows()
         if scales:
             memory["scales"] = scales
-        return Rewarded(rewards, metrics, [term for scores in scored.by_reward.values() for term in scores.side_terms])
+        side_terms = [term for scores in scored.by_reward.values() for term in scores.side_terms]
+        return Rewarded(rewards, metrics, side_terms, masked)
 
     def _scales(self, samples: Samples) -> dict[str, Any]:
         memory, period = self._scoring.memory, self._scoring.mixture.refresh_every

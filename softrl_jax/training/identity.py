@@ -1,11 +1,15 @@
 """What a run's results belong to, and whether a folder holds that run."""
 
+import importlib.metadata
 import json
+import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+import jax
 from etils import epath
 from flax.traverse_util import flatten_dict
 
@@ -29,9 +33,11 @@ FREE_KEYS = (
     ),
     *("sft.micro_batches", "warmup.micro_batches", "grpo.micro_batches", "evaluation.batch_size", "batch_size"),
     *("token_budget", "verifier.batch_size", "verifier.server.base_url", "verifier.server.limits."),
-    "model.export_dtype",
+    *("model.export_dtype", "report_to"),
+    "grpo.epochs",  # A run records the steps that they come to.
 )
 _EXTENDABLE = "grpo.steps"
+_LIBRARIES = ("jax", "flax", "optax", "orbax-checkpoint", "transformers")
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,23 @@ class Identity:
     inputs: Mapping[str, Any] = field(default_factory=dict)
     paths: Sequence[str | Path] = ()  # Every file and folder that is read. None may be among those written.
     reward_was_fixed: bool = False
+
+
+def new_record(identity: Identity, earlier: Record, started: datetime) -> Record:
+    """config.json for a run that starts now, or that goes on from the `earlier` record."""
+    old_inputs = earlier.get("inputs", {})
+    if identity.reward_was_fixed:
+        old_inputs = {key: x for key, x in old_inputs.items() if x is None or not key.startswith("reward ")}
+    return {
+        "format_version": FORMAT_VERSION,
+        "config": plain(dict(identity.config)),
+        "libraries": {name: importlib.metadata.version(name) for name in _LIBRARIES},
+        "devices": [device.device_kind for device in jax.devices()],
+        "inputs": plain(dict(identity.inputs)) | old_inputs,
+        "id": earlier.get("id", uuid.uuid4().hex),
+        "started": earlier.get("started", started.isoformat(timespec="seconds")),
+        "started_in": earlier.get("started_in", FORMAT_VERSION),
+    }
 
 
 def stored_record(folder: Any) -> Record | None:
@@ -69,8 +92,10 @@ def record_of_work(folder: Any) -> Record | None:
     return stored_record(folder) if any(place.exists() for place in places) else None
 
 
-def steps_of(config: Mapping[str, Any]) -> int | None:
-    return config.get("base", config).get("grpo", {}).get("steps")
+def steps_of(config: Mapping[str, Any]) -> tuple[int | None, float | None]:
+    """The steps and the epochs. A sweep's own config has only one of them, as its members' data may differ."""
+    grpo = config.get("base", config).get("grpo", {})
+    return grpo.get("steps"), grpo.get("epochs")
 
 
 def require_same(folder: Any, record: Record, identity: Identity) -> None:
@@ -99,3 +124,15 @@ def require_same(folder: Any, record: Record, identity: Identity) -> None:
         )
         hint = ", or go on with reward_was_fixed=True" if fixable else ""
         raise UserError(f"{folder} holds a run with {kind}: {', '.join(differences)}. Give another workdir{hint}")
+    _require_same_rates(folder, record["config"].get("grpo", {}), identity.config.get("grpo", {}))
+
+
+def _require_same_rates(folder: Any, old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
+    """Where the rate follows from the run's length, a longer run would have taken the stored steps differently."""
+    follows_length = old.get("schedule", "constant") != "constant" or old.get("warmup_ratio")
+    if follows_length and 0 < old["steps"] < new["steps"]:
+        raise UserError(
+            f"{folder} holds a run whose learning rate was scheduled over {old['steps']} steps (grpo.schedule, "
+            f"grpo.warmup_ratio), so it cannot grow to {new['steps']}. Give another workdir, with this run as "
+            "the model if you want to go on from its weights"
+        )

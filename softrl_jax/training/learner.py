@@ -11,7 +11,7 @@ from softrl_jax.models.attention import Array
 from softrl_jax.models.decoder import Decoder, Variables
 from softrl_jax.objectives.grpo import Grpo, PolicyLoss, advantages, grpo_loss, token_weights
 from softrl_jax.policy.distribution import Sampling
-from softrl_jax.policy.scoring import Sequences, log_probs
+from softrl_jax.policy.scoring import Sequences, log_probs, log_probs_and_entropies
 from softrl_jax.runtime.mesh import Mesh, build_sharded
 from softrl_jax.training.optimizer import Metrics, Optimizer, State, split_batch
 
@@ -88,7 +88,10 @@ class Learner:
         return Prepared(sequences, rollouts.sampler_log_probs, *weighed, old, rollouts.reference_log_probs)
 
     def loss(self, variables: Variables, batch: Prepared) -> tuple[jax.Array, Metrics]:
-        current = log_probs(self.model, variables, batch.sequences, self.sampling)
+        if self.grpo.entropy_coef is None:
+            current, entropies = log_probs(self.model, variables, batch.sequences, self.sampling), None
+        else:
+            current, entropies = log_probs_and_entropies(self.model, variables, batch.sequences, self.sampling)
         # On-policy, π_old is the trainer's own figure and never the sampler's, so rounding cannot clip an update.
         old = jax.lax.stop_gradient(current) if batch.old_log_probs is None else jnp.asarray(batch.old_log_probs)
         reference = None if batch.reference_log_probs is None else jnp.asarray(batch.reference_log_probs)
@@ -96,6 +99,9 @@ class Learner:
         found = self.policy_loss(current, old, reference, advantage, weights, self.grpo)
         loss, by_token = found if isinstance(found, tuple) else (found, {})
         by_token = {**by_token, "sampler_gap": jnp.abs(old - batch.sampler_log_probs), "entropy": -old}
+        if entropies is not None:
+            loss -= self.grpo.entropy_coef * (batch.shares * entropies).sum()
+            by_token["entropy"] = entropies
         return loss, {name: (batch.shares * values).sum() for name, values in by_token.items()}
 
 

@@ -16,7 +16,9 @@ from softrl_jax.errors import Diverged, Interrupted, UserError
 from softrl_jax.runtime import heap, interrupts
 from softrl_jax.runtime.mesh import to_host
 from softrl_jax.training import migrations
+from softrl_jax.training.best import Best
 from softrl_jax.training.checkpoints import NotSaved, is_finite
+from softrl_jax.training.explaining import Explainer
 from softrl_jax.training.optimizer import Metrics, State
 from softrl_jax.training.run_folder import Run
 
@@ -37,6 +39,7 @@ class Phase:
     memory: dict[str, Any] = dataclasses.field(default_factory=dict)  # Host state, checkpointed as JSON.
     check: Callable[[State, int], str | None] = lambda state, step: None  # Why a state must not be kept, if so.
     before_save: Callable[[], None] = lambda: None
+    best: Best | None = None
 
 
 def train(phase: Phase, state: State, run: Run, profile: bool = False) -> State:
@@ -51,6 +54,7 @@ def train(phase: Phase, state: State, run: Run, profile: bool = False) -> State:
         saved = step
         log.info("%s: %s step %d", phase.name, "resuming from" if step < phase.steps else "finished at", step)
     run.rewind(phase.name, saved)
+    explainer = Explainer(run, phase.name, enabled=phase.members == 1)
 
     def stop_if(fault: str | None) -> None:
         if fault:
@@ -92,10 +96,23 @@ def train(phase: Phase, state: State, run: Run, profile: bool = False) -> State:
         phase.memory["owes_evaluation"] = True
         metrics = to_host(phase.evaluate(state, step)) if phase.evaluate else {}
         del phase.memory["owes_evaluation"]
+        if phase.best:
+            phase.best.consider(step, metrics, phase.memory)
         return metrics
 
+    def record(metrics: Metrics) -> None:
+        run.log(phase.name, step, metrics)
+        explainer.add(step, metrics)
+
+    def keep_if_best() -> None:
+        """After a checkpoint that says so. A resume then never goes back past it, and makes up an unfinished export."""
+        if phase.best and phase.best.is_at(step, phase.memory):
+            save()
+            phase.best.export(state.trainable)
+
     if phase.evaluate and (saved is None or "owes_evaluation" in phase.memory):
-        run.log(phase.name, step, evaluation())
+        record(evaluation())
+    keep_if_best()
     bar = tqdm(desc=phase.name, initial=step, total=phase.steps, disable=not run.leads or step >= phase.steps)
     with bar, interrupts.deferred(save_if_alone) as signals, saving_on_error():
         calls, usual_memory = 0, None
@@ -116,8 +133,9 @@ def train(phase: Phase, state: State, run: Run, profile: bool = False) -> State:
             try:
                 metrics |= evaluation() if evaluates else {}
             finally:
-                run.log(phase.name, step, metrics)
+                record(metrics)
             stop_if(phase.check(state, step) if evaluates else None)
+            keep_if_best()
 
             shown = [name for name in ("loss", "reward") if np.isfinite(metrics.get(name, np.nan)).any()]
             bar.set_postfix({name: f"{np.nanmean(metrics[name]):.3g}" for name in shown}, refresh=False)
@@ -130,6 +148,7 @@ def train(phase: Phase, state: State, run: Run, profile: bool = False) -> State:
                 save()
             usual_memory = heap.release_if_grown(usual_memory)
         save()
+    explainer.diagnose()
     return state
 
 

@@ -17,6 +17,7 @@ Sums = TypeVar("Sums")
 Metrics = dict[str, Any]
 # (trainable, batch) -> the loss and its metrics, as sums that add across micro-batches.
 Loss = Callable[[Variables, Any], tuple[jax.Array, Metrics]]
+SECOND_HALF = "second half"  # The supervised phases' schedule: level, and then falling linearly.
 
 
 class State(NamedTuple):
@@ -38,6 +39,9 @@ class Optimizer:
     decay_steps: int = struct.field(pytree_node=False, default=0)  # The rate falls to 0 by this step; 0: constant.
     name: str = struct.field(pytree_node=False, default="adamw")  # adamw or muon
     micro_batches: int = struct.field(pytree_node=False, default=1)
+    schedule: str = struct.field(pytree_node=False, default=SECOND_HALF)  # Or constant, linear or cosine.
+    # Not traced: in float32, 1 − 0.999 keeps only five digits.
+    adam_betas: tuple[float, float] = struct.field(pytree_node=False, default=(0.9, 0.999))
 
     def init(self, trainable: Variables, scales: jax.Array | None = None) -> State:
         return State(trainable, self._transform(0).init(trainable), scales)
@@ -52,22 +56,35 @@ class Optimizer:
         clipped, _ = optax.clip_by_global_norm(self.max_grad_norm).update(gradients, optax.EmptyState())
         changes, optimizer = self._transform(step).update(clipped, state.optimizer, state.trainable)
         state = state._replace(trainable=optax.apply_updates(state.trainable, changes), optimizer=optimizer)
-        return state, {"grad_norm": optax.tree.norm(gradients)}
+        metrics = {"grad_norm": optax.tree.norm(gradients)}
+        if self.schedule in ("linear", "cosine"):
+            metrics["learning_rate"] = self.rate_at(step)
+        return state, metrics
 
     def rate_at(self, step: ArrayLike) -> jax.Array:
-        """A linear warm-up. With `decay_steps`, the rate is level for the first half of them, then falls linearly."""
+        """A linear warm-up. With `decay_steps`, the rate then falls to 0 as `schedule` says."""
         # Optax's schedules branch in Python on their number of steps, so they cannot take a sweep's `warmup_steps`.
         rate = self.learning_rate * jnp.minimum((step + 1) / (self.warmup_steps + 1), 1)
         if self.decay_steps:
-            decay = optax.linear_schedule(2.0, 0.0, self.decay_steps)
-            rate *= jnp.minimum(decay(step), 1)
+            rate *= self._decay_at(step)
         return jnp.asarray(rate)
+
+    def _decay_at(self, step: ArrayLike) -> ArrayLike:
+        if self.schedule == SECOND_HALF:
+            return jnp.minimum(optax.linear_schedule(2.0, 0.0, self.decay_steps)(step), 1)
+        warmup = jnp.asarray(self.warmup_steps)
+        progress = jnp.clip((step - warmup) / jnp.maximum(self.decay_steps - warmup, 1), 0, 1)
+        if self.schedule == "cosine":
+            return jnp.square(jnp.cos(jnp.pi / 2 * progress))  # (1 + cos πp) / 2, which float32 would round to 0 early.
+        return 1 - progress
 
     def _transform(self, step: ArrayLike) -> optax.GradientTransformation:
         # A number, not a schedule, for which Optax would add a count to the state.
         rate = self.rate_at(step)
+        beta1, beta2 = self.adam_betas
         if self.name == "adamw":
-            return optax.adamw(rate, weight_decay=self.weight_decay, mask=_map_leaves(lambda _, leaf: leaf.ndim > 1))
+            matrices = _map_leaves(lambda _, leaf: leaf.ndim > 1)
+            return optax.adamw(rate, beta1, beta2, weight_decay=self.weight_decay, mask=matrices)
 
         def dimensions(path: Any, leaf: jax.Array) -> Any:
             in_block = leaf.ndim == 2 and "layer_" in jax.tree_util.keystr(path)
@@ -77,6 +94,8 @@ class Optimizer:
         return optax.contrib.muon(
             rate,
             weight_decay=self.weight_decay,
+            adam_b1=beta1,
+            adam_b2=beta2,
             consistent_rms=0.2,
             muon_weight_dimension_numbers=_map_leaves(dimensions),
         )

@@ -1,17 +1,15 @@
 """A run's folder: its config, metrics, results and model. Only the first process writes them.
 
-Every host calls each function here, except `log` and `note`, which only the first need call.
+Every host calls each function here, except `log`, `append`, `write_alone` and `note`, which only the first need call.
 config.json lists every name that the run has written. Nothing else in the folder is ever replaced or deleted.
 """
 
 import contextlib
+import copy
 import fnmatch
 import functools
-import importlib.metadata
 import os
-import sys
 import tempfile
-import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
@@ -25,13 +23,15 @@ from softrl_jax.errors import UserError
 from softrl_jax.runtime import buckets, locks
 from softrl_jax.runtime.hosts import on_first_host
 from softrl_jax.training.checkpoints import Checkpoints
-from softrl_jax.training.identity import Identity, record_of_work, require_same, steps_of, stored_record
-from softrl_jax.training.migrations import FORMAT_VERSION, Record
+from softrl_jax.training.dashboards import Dashboards
+from softrl_jax.training.identity import Identity, new_record, record_of_work, require_same, steps_of, stored_record
+from softrl_jax.training.migrations import Record
 
 RESULTS = ("results.json", "samples.jsonl", "report.html")
 TRAINING = ("metrics.jsonl", "checkpoints", "tensorboard", "profile")
-_CLAIMED_AT_ONCE = ("config.json", *TRAINING, "members", "cohorts")  # Libraries and other runs write in these.
-_LIBRARIES = ("jax", "flax", "optax", "orbax-checkpoint", "transformers")
+COMPLETIONS, BEST = "completions.jsonl", "best"
+# These are appended to, or libraries and other runs write in them.
+_CLAIMED_AT_ONCE = ("config.json", *TRAINING, COMPLETIONS, "members", "cohorts")
 _STAGING = ".model-being-written"
 
 
@@ -58,7 +58,8 @@ class Run:
         self.folder, self.local, self.record = folder, local, record
         self.leads = jax.process_index() == 0
         self.require_lock: Callable[[], None] = lambda: None
-        self._boards: dict[str, Any] = {}
+        self._model = "model"
+        self._dashboards = Dashboards(folder, local / "tensorboard")
         self._uploaded: dict[Path, int] = {}
 
     def checkpoints(self, phase: str) -> Checkpoints:
@@ -74,20 +75,39 @@ class Run:
         first = 0 if step is None else step + 1
         kept = [row for row in self.metrics() if row["phase"] != phase or row["step"] < first]
         write_json_lines(self.local / "metrics.jsonl", kept)
-        self._board(phase, purge_step=first)
+        if phase == "grpo" and COMPLETIONS in self.record["written"]:
+            groups = whole_lines(self.local / COMPLETIONS)
+            write_json_lines(self.local / COMPLETIONS, [group for group in groups if group["step"] < first])
+        self._dashboards.start(phase, first, self.record)
 
     def log(self, phase: str, step: int, metrics: Mapping[str, Any]) -> None:
+        self.append("metrics.jsonl", {**metrics, "phase": phase, "step": step})
         if self.leads:
-            with (self.local / "metrics.jsonl").open("a", encoding="utf-8") as file:
-                file.write(json_line({**metrics, "phase": phase, "step": step}))
-            for name, value in plain(dict(metrics)).items():
-                if isinstance(value, float):
-                    self._board(phase).add_scalar(f"{phase}/{name}", value, step)
+            self._dashboards.log(phase, step, plain(dict(metrics)))
+
+    def append(self, name: str, row: Mapping[str, Any]) -> None:
+        if self.leads:
+            with (self.local / name).open("a", encoding="utf-8", errors="replace") as file:
+                file.write(json_line(row))
 
     @_on_first_host
     def write(self, name: str, writer: Callable[[Path, Any], object], content: Any) -> None:
         self._claim([name])
         writer(self.local / name, content)
+
+    def write_alone(self, name: str, writer: Callable[[Path, Any], object], content: Any) -> None:
+        """Writes and uploads without meeting the other hosts, whose clocks differ, and which may have failed."""
+        if self.leads:
+            self.require_lock()
+            self._claim([name])
+            writer(self.local / name, content)
+            self._upload()
+
+    def exporting_to(self, name: str) -> "Run":
+        """This run, with another folder in the place of model/."""
+        run = copy.copy(self)
+        run._model = name
+        return run
 
     def write_model(self, export: Callable[[Path], None]) -> None:
         """Every host calls export(folder), and the first host's files become model/. None returns before they have."""
@@ -110,23 +130,23 @@ class Run:
         self.remove_model()
         # A folder counts as a model once it has its config, so that comes last.
         parts = sorted(staging.iterdir(), key=lambda path: path.name == "config.json")
-        self._claim([f"model/{path.name}" for path in parts])
+        self._claim([f"{self._model}/{path.name}" for path in parts])
         self.upload()  # The claim, before what it claims.
         for path in parts:
             if self._is_mirrored:
-                buckets.copy(path, epath.Path(self.folder) / "model" / path.name)
+                buckets.copy(path, epath.Path(self.folder) / self._model / path.name)
             else:
-                (self.local / "model").mkdir(exist_ok=True)
-                path.rename(self.local / "model" / path.name)
+                (self.local / self._model).mkdir(exist_ok=True)
+                path.rename(self.local / self._model / path.name)
 
     @_on_first_host
     def remove_model(self) -> None:
         """The exported files, and none that the user has put beside them."""
-        if exported := [name for name in self.record["written"] if name.startswith("model/")]:
-            self.remove(sorted(exported, key=lambda name: name != "model/config.json"))
-            for root in self._roots():
-                if (root / "model").exists() and buckets.is_empty(root / "model"):
-                    buckets.delete(root / "model")
+        if exported := [name for name in self.record["written"] if name.startswith(f"{self._model}/")]:
+            self.remove(sorted(exported, key=lambda name: name != f"{self._model}/config.json"))
+            for folder in (root / self._model for root in self._roots()):
+                if folder.exists() and buckets.is_empty(folder):
+                    buckets.delete(folder)
 
     @_on_first_host
     def remove(self, names: Sequence[str]) -> None:
@@ -149,8 +169,7 @@ class Run:
 
     def close(self) -> None:
         """It waits for no other host, since this one may be alone in failing."""
-        for board in self._boards.values():
-            board.close()
+        self._dashboards.close()
         if self.leads:
             self._upload()
 
@@ -177,23 +196,6 @@ class Run:
 
     def _roots(self) -> set[Any]:
         return {epath.Path(self.folder), epath.Path(self.local)}
-
-    def _board(self, phase: str, purge_step: int | None = None) -> Any:
-        if phase not in self._boards:
-            self._boards[phase] = _summary_writer()(str(self.local / "tensorboard" / phase), purge_step=purge_step)
-        return self._boards[phase]
-
-
-def _summary_writer() -> Any:
-    """Imported with PyTorch hidden: where that is installed, tensorboardX spends seconds on it, for a type hint."""
-    modules: dict[str, Any] = sys.modules
-    modules.setdefault("torch", None)
-    try:
-        from tensorboardX import SummaryWriter
-    finally:
-        if modules["torch"] is None:
-            del modules["torch"]
-    return SummaryWriter
 
 
 @contextlib.contextmanager
@@ -227,12 +229,13 @@ def _take(
     written = _written_by_us(folder, outputs)
     if earlier := record_of_work(folder):
         require_same(folder, earlier, identity)
-    if buckets.is_remote(folder) and (metrics := epath.Path(folder) / "metrics.jsonl").exists():
-        metrics.copy(run.local / metrics.name)
+    if buckets.is_remote(folder):
+        for name in _existing(folder, {"metrics.jsonl", COMPLETIONS}.intersection(written)):
+            (epath.Path(folder) / name).copy(run.local / name)
     claimed = list(dict.fromkeys([*written, *(name for name in outputs if name in _CLAIMED_AT_ONCE)]))
-    run.note(**_record(identity, earlier or {}, started), written=claimed)
+    run.note(**new_record(identity, earlier or {}, started), written=claimed)
     if not earlier:
-        run.remove([name for name in outputs if name not in (*_CLAIMED_AT_ONCE, "model")])  # Another config's.
+        run.remove([name for name in outputs if name not in (*_CLAIMED_AT_ONCE, "model", BEST)])  # Another config's.
     elif steps_of(earlier["config"]) != steps_of(identity.config):
         run.remove(RESULTS)  # They are the shorter run's.
     stack.callback(run.close)
@@ -246,22 +249,6 @@ def _written_by_us(folder: str, outputs: Sequence[str]) -> list[str]:
     written = (stored_record(folder) or {}).get("written", [])
     _require_ours(folder, existing, written)
     return written
-
-
-def _record(identity: Identity, earlier: Record, started: datetime) -> Record:
-    old_inputs = earlier.get("inputs", {})
-    if identity.reward_was_fixed:
-        old_inputs = {key: x for key, x in old_inputs.items() if x is None or not key.startswith("reward ")}
-    return {
-        "format_version": FORMAT_VERSION,
-        "config": plain(dict(identity.config)),
-        "libraries": {name: importlib.metadata.version(name) for name in _LIBRARIES},
-        "devices": [device.device_kind for device in jax.devices()],
-        "inputs": plain(dict(identity.inputs)) | old_inputs,
-        "id": earlier.get("id", uuid.uuid4().hex),
-        "started": earlier.get("started", started.isoformat(timespec="seconds")),
-        "started_in": earlier.get("started_in", FORMAT_VERSION),
-    }
 
 
 def _require_inputs_apart(folder: str, paths: Iterable[str | Path], outputs: Sequence[str]) -> None:

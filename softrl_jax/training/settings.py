@@ -1,6 +1,7 @@
 """The typed settings that every job shares. docs/config.md explains each value."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import jax
@@ -57,7 +58,26 @@ class GrpoSettings:
     sampling: Sampling
     updates_per_batch: int = 1
     loss: PolicyLoss = grpo_loss
-    overlap: bool = False  # Text only.
+    warmup_ratio: float = 0.0  # Of the steps, in place of the optimiser's `warmup_steps`.
+    # Text only:
+    overlap: bool = False
+    epochs: float = 0.0  # In place of `steps`, once the prompts have been counted.
+    mask_truncated_completions: bool = False
+
+    def lasting(self, steps: int) -> "GrpoSettings":
+        """With the rate's warm-up and decay laid over `steps`."""
+        optimizer = self.optimizer
+        if self.warmup_ratio:
+            optimizer = replace(optimizer, warmup_steps=math.ceil(steps * self.warmup_ratio))
+        if optimizer.schedule != "constant":
+            optimizer = replace(optimizer, decay_steps=steps)
+        return replace(self, steps=steps, optimizer=optimizer)
+
+    def over(self, examples: int) -> "GrpoSettings":
+        """With `epochs`, the fewest steps that make that many passes over the training prompts."""
+        if not self.epochs:
+            return self
+        return self.lasting(math.ceil(round(self.epochs * examples / self.prompts, 9)))  # 1.1 * 50 is above 55.
 
     def loss_fingerprint(self) -> dict[str, str]:
         """A user's loss is part of a run's identity."""

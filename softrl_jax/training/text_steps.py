@@ -52,6 +52,7 @@ class Rewarded(NamedTuple):
     rewards: np.ndarray  # [B, G], NaN where missing.
     metrics: Metrics
     side_terms: Sequence[Term] = ()  # Added to the GRPO loss in the same update.
+    masked: np.ndarray | None = None  # [B, G]: replies that count in their group's advantages, but not in the loss.
 
 
 class StepRewards(Protocol):
@@ -83,11 +84,13 @@ def grpo_term(
     rewards: np.ndarray,
     reference_log_probs: np.ndarray | None = None,
     stale: bool = False,
+    masked: np.ndarray | None = None,
 ) -> Term:
     """For completions [B, G, T]. `stale` ones came from earlier weights, so their ratio is to the sampler's."""
-    advantages, weights, shares = map(
-        groups.arranged, to_host(_weigh(learner, rewards.astype(np.float32), completions.ids != PAD))
-    )
+    mask = completions.ids != PAD
+    if masked is not None:
+        mask &= ~masked[..., None]
+    advantages, weights, shares = map(groups.arranged, to_host(_weigh(learner, rewards.astype(np.float32), mask)))
     sampled = groups.arranged(completions.log_probs)
     batch = Prepared(
         groups.sequences, sampled, advantages, weights, shares, sampled if stale else None, reference_log_probs
@@ -128,6 +131,7 @@ class GroupSampler:
         learner, parts, replies = self.learner, [], list[Sequence[Reply]]()
         request = learner.max_new_tokens, learner.sampling, jax.random.fold_in(key, 0), learner.optimizer.micro_batches
         for trunks, completions in self.lm.complete_in_parts(variables, self.prompts(indices), *request):
+            completions = completions._replace(ids=self.lm.chat.cut_at_stop_strings(completions.ids))
             part = self.samples(indices[trunks], completions.ids, variables, step)
             preview(part, False)
             parts.append(completions)
@@ -180,7 +184,7 @@ class TextStep:
 
         reference_log_probs = np.concatenate(to_host(reference))[: len(groups.sources)] if reference else None
         terms = [
-            grpo_term(learner, groups, completions, rewarded.rewards, reference_log_probs, stale),
+            grpo_term(learner, groups, completions, rewarded.rewards, reference_log_probs, stale, rewarded.masked),
             *rewarded.side_terms,
         ]
         self._updater = self._updater or Updater(lm, learner.optimizer, self.fixed.frozen, state)

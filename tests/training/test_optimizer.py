@@ -5,7 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from ml_collections import ConfigDict
 
+from softrl_jax.recipes import sections, settings
 from softrl_jax.training.optimizer import Optimizer
 
 WEIGHTS = {"params": {"weight": np.zeros((1, 2), np.float32)}}
@@ -34,6 +36,32 @@ def test_the_rate_warms_up_then_stays_level_then_falls():
     rates = Optimizer(2.0, warmup_steps=3, decay_steps=10).rate_at(np.arange(11))
     np.testing.assert_allclose(rates, [0.5, 1, 1.5, 2, 2, 2, 1.6, 1.2, 0.8, 0.4, 0], atol=1e-6)
     assert Optimizer(2.0).rate_at(np.array([0, 10**6])).tolist() == [2, 2]
+
+
+def grpo_of(steps, **changes):
+    return sections.grpo(ConfigDict(settings.grpo(steps, 8, 2.0, **changes)))
+
+
+@pytest.mark.parametrize(
+    ("schedule", "after_warm_up"),
+    [("constant", [2, 2, 2, 2]), ("linear", [2, 1.5, 1, 0.5]), ("cosine", [2, 1 + 0.5**0.5, 1, 1 - 0.5**0.5])],
+)
+def test_grpos_rate_follows_its_schedule_after_a_share_of_the_steps(schedule, after_warm_up):
+    optimizer = grpo_of(7, schedule=schedule, warmup_ratio=0.3).optimizer  # 2.1 steps are 3, as in transformers.
+    np.testing.assert_allclose(optimizer.rate_at(np.arange(7)), [0.5, 1, 1.5, *after_warm_up], rtol=1e-5)
+
+
+def test_epochs_come_to_the_fewest_steps_that_cover_them():
+    assert [grpo_of(5, epochs=epochs).over(400).steps for epochs in (0, 1, 1.1, 1.11, 1e-4)] == [5, 50, 55, 56, 1]
+    optimizer = grpo_of(5, epochs=2, schedule="linear", warmup_ratio=0.1).over(400).optimizer
+    assert (optimizer.warmup_steps, optimizer.decay_steps) == (10, 100)
+
+
+@pytest.mark.parametrize("name", ["adamw", "muon"])
+def test_adams_betas_weigh_its_moments(name):
+    optimizer = grpo_of(1, optimizer=name, adam_beta1=0.5, adam_beta2=0.75, max_grad_norm=10.0).optimizer
+    moments = [leaf for leaf in jax.tree.leaves(jax.jit(first_update)(optimizer)[0].optimizer) if leaf.shape == (1, 2)]
+    np.testing.assert_allclose(moments, [[[1.5, 2]], [[9 / 4, 16 / 4]]])
 
 
 def test_optax_cannot_map_a_warm_up_over_its_length():
