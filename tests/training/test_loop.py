@@ -14,7 +14,18 @@ from tests.support import series, start, stored_weights, wait_for
 def test_a_non_finite_loss_stops_and_the_last_good_checkpoint_stays(command, tmp_path):
     error = command(*zebra(tmp_path, grpo__learning_rate=1e30, checkpoint_every=1))
     assert "non-finite" in error and "step 1 stays" in error
-    assert np.isfinite(stored_weights(tmp_path)).all()
+    assert np.isfinite(stored_weights(tmp_path)).all() and (tmp_path / "report.html").exists()
+
+
+@pytest.mark.slow
+def test_a_scheduled_puzzle_run_with_an_entropy_bonus_resumes_exactly_but_cannot_grow(command, tmp_path):
+    options = {"grpo__schedule": "linear", "grpo__warmup_steps": 0, "grpo__entropy_coef": 0.1}
+    assert command(*zebra(tmp_path, **options)) is None
+    expected, rates = stored_weights(tmp_path), series(tmp_path, "grpo", "learning_rate")
+    np.testing.assert_allclose(np.divide(rates, rates[0]), [1, 7 / 11, 3 / 11], rtol=1e-5)
+    shutil.rmtree(tmp_path / "checkpoints/grpo/6")
+    assert command(*zebra(tmp_path, **options)) is None and (stored_weights(tmp_path) == expected).all()
+    assert "cannot grow to 8" in command(*zebra(tmp_path, **options, grpo__steps=8))
 
 
 @pytest.mark.parametrize("damage", ["truncated", "overwritten"])
