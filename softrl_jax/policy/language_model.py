@@ -118,7 +118,7 @@ class LanguageModel:
         ]
         sizes = self.sampling_sizes(min(len(rows), most_rows or len(rows)), max(map(len, prompts)), max_new_tokens)
         decoding = Decoding(self.sampler.model, self.chat.stop_ids, sizes.tile)
-        request = self.for_sampling(variables), max_new_tokens, sampling, key, lambda ids: None
+        request = self.for_sampling(variables), max_new_tokens, sampling, key, self.chat.stop_length
         unfinished = [samples] * len(prompts)
         for finished in Stream(decoding, sizes, self.sampler.mesh, *request).finished(rows):
             groups = []

@@ -54,6 +54,7 @@ class Rewarded(NamedTuple):
     rewards: np.ndarray  # [B, G], NaN where missing.
     metrics: Metrics
     side_terms: Sequence[Term] = ()  # Added to the GRPO loss in the same update.
+    masked: np.ndarray | None = None  # [B, G]: replies that count in their group's advantages, but not in the loss.
 
 
 class StepRewards(Protocol):
@@ -86,11 +87,12 @@ def grpo_term(
     rewards: np.ndarray,
     reference: Scored | None = None,
     stale: bool = False,
+    masked: np.ndarray | None = None,
 ) -> Term:
     """For completions [B, G, T]. `stale` ones came from earlier weights, so their ratio is to the sampler's."""
-    advantages, weights, shares = to_host(_weigh(learner, rewards.astype(np.float32), completions.ids != PAD))
+    ids = completions.ids if masked is None else np.where(masked[..., None], PAD, completions.ids)
+    advantages, weights, shares = to_host(_weigh(learner, rewards.astype(np.float32), ids != PAD))
     if reference is None:
-        ids = completions.ids
         if learner.is_led_by_advantage:  # The others' weights stay as they are, and so does the gradient.
             ids = np.where(advantages[..., None] == 0, PAD, ids)
             shares = np.where(ids == PAD, 0, shares)
@@ -186,7 +188,7 @@ class TextStep:
         clock.append(time.perf_counter())
 
         terms = [
-            grpo_term(lm, learner, prompts, completions, rewarded.rewards, reference, stale),
+            grpo_term(lm, learner, prompts, completions, rewarded.rewards, reference, stale, rewarded.masked),
             *rewarded.side_terms,
         ]
         self._updater = self._updater or Updater(lm, learner.optimizer, self.fixed.frozen, state)
