@@ -160,6 +160,8 @@ def audit(
     judge: "Judge",
     labels: Data,
     *,
+    compare: "Judge | None" = None,
+    probes: int | None = None,
     holistic: bool = False,
     samples: int = 64,
     seed: int = 0,
@@ -168,13 +170,17 @@ def audit(
 ) -> dict[str, Any]:
     """Measures a judge against labels, whose rows have a prompt, `response`, `criterion` and `label`.
 
+    Given prompts with checklists in their place, it returns `probes`: the criteria that pass responses which deserve
+    nothing. `probes` is how many prompts are tried, by default 16 without labels and none with them.
+    With a second judge to `compare`, `comparison` lists where the two disagree.
+
     With `holistic` it is also asked about whole responses, and `theory` says which of the two rewards should give the
     better gradient from a step of `samples` responses.
     """
     with process.settings(tune_process):
-        from softrl_jax.jobs import scoring_alone
+        from softrl_jax.jobs import auditing
 
-        return scoring_alone.audit(judge, labels, holistic, samples, seed, dtype)
+        return auditing.audit(judge, labels, compare, probes, holistic, samples, seed, dtype)
 
 
 def generate(

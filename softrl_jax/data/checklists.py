@@ -123,7 +123,8 @@ def items_of(row: Row) -> list[Item]:
         if "criterion" in row.cells and (name := row.find("weight", "points")):
             raise UserError(f"{row.where} has a value in '{name}' and no criterion; if it is a total, delete the row")
         return []
-    return [criteria.oriented(criteria.criterion(row, row.text(single), criteria.weight_column(row)))]
+    item = criteria.criterion(row, row.text(single), criteria.weight_column(row))
+    return [criteria.oriented(criteria.tagged(item, row))]
 
 
 def _is_labelled(row: Row) -> bool:

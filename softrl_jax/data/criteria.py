@@ -33,9 +33,10 @@ def entry_item(fields: dict[Any, Any], where: str) -> Item:
         text, weight = fields[names.text], fields[names.weight]
         # Nearly every entry is so, and a large file has millions. The rest take the slower reading.
         if type(text) is str and type(weight) in (int, float) and abs(weight) < 2**53 and (text := text.strip()):
-            if len(fields) > 2:  # Another may give its kind.
-                return _listed_item(Row(where, fields), text, names.weight)
-            return oriented(Item(text, float(weight), _category_of(text)))
+            if not names.has_kind:
+                return oriented(Item(text, float(weight), _category_of(text)))
+            row = Row(where, fields)
+            return oriented(tagged(Item(text, float(weight), kind_of(row, text)), row))
     return _any_entry_item(Row.of(where, fields))
 
 
@@ -53,7 +54,7 @@ def _plain_names(names: tuple[Any, ...]) -> _PlainNames | None:
     weights, scores, _ = _weight_names(names)
     if len(texts) != 1 or len(weights or scores) != 1:
         return None
-    return _PlainNames(texts[0], (weights or scores)[0])
+    return _PlainNames(texts[0], (weights or scores)[0], not {"kind", "category", "tag", "tags"}.isdisjoint(names))
 
 
 def _any_entry_item(entry: Row) -> Item:
@@ -68,11 +69,15 @@ def _any_entry_item(entry: Row) -> Item:
         for name in entry.filled(*entry.cells):
             if _number(entry.cells[name]) is not None and name != field and not _is_numbering(name):
                 raise _unknown_weight(entry, name)
-    return _listed_item(entry, text, column)
+    return oriented(tagged(criterion(entry, text, column), entry))
 
 
-def _listed_item(entry: Row, text: str, column: str | None) -> Item:
-    return oriented(criterion(entry, text, column))
+def tagged(item: Item, row: Row) -> Item:
+    """An item of no other kind takes its row's category, or its first tag."""
+    if item.kind != "other" or not (name := row.find("category", "tag", "tags")):
+        return item
+    tag = re.search(r"""[^\s\[\]"',;][^\[\]"',;]*""", str(row.require(name)))
+    return Item(item.text, item.weight, tag[0].strip()) if tag else item
 
 
 def _is_numbering(name: Any) -> bool:

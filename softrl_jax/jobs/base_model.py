@@ -52,6 +52,9 @@ class ModelSettings:
     chat: bool = True
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     export_dtype: str = ""  # Empty for the checkpoint's own.
+    lora_alpha: float = 0.0  # 0 means the rank.
+    lora_targets: Sequence[str] = ()  # PEFT's module names. Empty means every matrix of every block.
+    adapter: str = ""  # A PEFT adapter to start from.
 
 
 class BaseModel:

@@ -1,4 +1,4 @@
-"""Scores without training: a model on any rewards, and a judge on labels."""
+"""Scores without training: a model on any rewards."""
 
 import contextlib
 from collections.abc import Mapping, Sequence
@@ -8,22 +8,14 @@ from typing import Any
 from softrl_jax.data.examples import Example
 from softrl_jax.data.splits import Splits
 from softrl_jax.data.writing import plain
-from softrl_jax.errors import UserError
 from softrl_jax.jobs.evaluators import HELD_OUT, RewardEvaluator
 from softrl_jax.objectives.mixing import Mixture
 from softrl_jax.policy.generation import Generation, encoded
 from softrl_jax.policy.loading import load_for_inference
 from softrl_jax.rewards.base import Reward, Setup
 from softrl_jax.rewards.scoring import Scoring
-from softrl_jax.runtime import cluster
-from softrl_jax.training.keys import step_seed
 from softrl_jax.training.policy import Policy
 from softrl_jax.training.settings import Compute
-from softrl_jax.verifiers.audit import full_audit
-from softrl_jax.verifiers.gold import read_gold
-from softrl_jax.verifiers.interface import HOLISTIC_CRITERION, with_flips
-from softrl_jax.verifiers.judges import Judge
-from softrl_jax.verifiers.opening import open_verifier, reduction_of
 
 
 def evaluate(
@@ -49,13 +41,3 @@ def evaluate(
     figures = {name: ratio.mean for name, ratio in ratios.items()}
     intervals = {name: ratio.interval() for name, ratio in ratios.items()}
     return plain({**figures, "intervals": intervals, "prompts": len(examples), "responses": rows})
-
-
-def audit(judge: Judge, labels: Any, holistic: bool, samples: int, seed: int, dtype: str) -> dict[str, Any]:
-    if not isinstance(judge, Judge):
-        raise UserError("audit takes a judge from verifiers.remote, .local or .from_function")
-    gold = read_gold(labels, judge.columns)
-    with cluster.joined(judge, list(gold.rows()), holistic, samples, seed, dtype), contextlib.ExitStack() as stack:
-        verifier = with_flips(open_verifier(judge, stack, dtype=dtype), judge.flip_rate)
-        criterion = HOLISTIC_CRITERION if holistic else None
-        return plain(full_audit(verifier, gold, reduction_of(judge), step_seed(seed, "audit"), criterion, samples))

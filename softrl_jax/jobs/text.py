@@ -19,7 +19,7 @@ from softrl_jax.models.decoder import Variables
 from softrl_jax.models.precision import snapshot
 from softrl_jax.objectives.mixing import Mixture
 from softrl_jax.policy.generation import Generation
-from softrl_jax.rewards.base import Reward, Setup, Training
+from softrl_jax.rewards.base import Inquiry, Reward, Setup, Training
 from softrl_jax.rewards.completion_log import CompletionLog
 from softrl_jax.rewards.scoring import Scoring, TrainingRewards, names_of
 from softrl_jax.training import dashboards
@@ -73,6 +73,8 @@ class TextJob:
     def run(self, workdir: str) -> Results:
         with self._start(workdir) as started:
             run, policy = started.run, started.policy
+            for scorer in started.scoring.scorers.values():
+                scorer.forecast(self.mixture, self.scale_prompts)
             if not run.checkpoints("grpo").steps():
                 _audit(started)
             phase = self._phase(started)
@@ -87,11 +89,11 @@ class TextJob:
             run.write("results.json", write_json, results)
         return results
 
-    def audit(self, workdir: str) -> dict[str, Any]:
+    def audit(self, workdir: str, inquiry: Inquiry | None = None) -> dict[str, Any]:
         """The verifier as training would find it at its first step."""
         with self._start(workdir) as started:
-            if not (report := _audit(started)):
-                raise UserError("an audit needs a learned verifier and labels: give gold.file, or prompts with rules")
+            if not (report := _audit(started, inquiry)):
+                raise UserError("an audit needs probes, or a learned verifier and labels from gold.file or from rules")
         return report
 
     def headline(self, results: Results) -> Headline:
@@ -225,7 +227,7 @@ class TextJob:
         return found
 
 
-def _audit(started: _Started) -> dict[str, Any] | None:
+def _audit(started: _Started, inquiry: Inquiry | None = None) -> dict[str, Any] | None:
     """Of the first reward that has labels."""
-    reports = (scorer.audit(started.policy, started.run) for scorer in started.scoring.scorers.values())
+    reports = (scorer.audit(started.policy, started.run, inquiry) for scorer in started.scoring.scorers.values())
     return next(filter(None, reports), None)

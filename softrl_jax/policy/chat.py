@@ -10,7 +10,6 @@ import numpy as np
 
 from softrl_jax.data.examples import Example, Prompt
 from softrl_jax.errors import UserError
-from softrl_jax.models.attention import PAD
 from softrl_jax.models.chat_template import ChatTemplate, token_ids
 from softrl_jax.policy import thinking
 from softrl_jax.policy.questions import Questions
@@ -72,7 +71,6 @@ class Chat:
     def replies(self, prompt: Sequence[int], completions: np.ndarray) -> list[Reply]:
         """The replies in completions [G, T], which all follow the ids in `prompt`."""
         opened = self._opens_thinking(prompt)
-        completions = self.cut_at_stop_strings(completions)
         texts = self.decode(completions)
         tagged = list(texts)
         # Decoding drops the tags that are special tokens, so a row that has one is decoded again with them.
@@ -101,16 +99,6 @@ class Chat:
     def stop_length(self, ids: Sequence[int]) -> int | None:
         """How many of a reply's ids so far to keep, if they complete a stop string. Padding may follow them."""
         return self._stops.length(ids) if self.stop_strings else None
-
-    def cut_at_stop_strings(self, completions: np.ndarray) -> np.ndarray:
-        """Ids [..., T], with padding in place of all that follows a stop string."""
-        if not self.stop_strings:
-            return completions
-        rows = np.array(completions).reshape(-1, completions.shape[-1])
-        for row in rows:
-            if (length := self.stop_length(row.tolist())) is not None:
-                row[length:] = PAD
-        return rows.reshape(completions.shape)
 
     @functools.cached_property
     def special_tokens(self) -> tuple[str, ...]:

@@ -14,6 +14,7 @@ from softrl_jax.data.checklists import ITEM_COLUMNS, LIST_COLUMNS
 from softrl_jax.data.examples import Example
 from softrl_jax.data.prompts import read_prompts
 from softrl_jax.data.splits import Splits, set_aside
+from softrl_jax.data.stored import Examples
 from softrl_jax.errors import UserError
 from softrl_jax.jobs.sweep import Member, Sweep
 from softrl_jax.jobs.text import TextJob
@@ -24,7 +25,7 @@ from softrl_jax.recipes.resuming import as_started
 from softrl_jax.rewards.base import Reward
 from softrl_jax.rewards.checklist import ChecklistReward
 from softrl_jax.rewards.functions import FunctionReward
-from softrl_jax.runtime.digests import digest, digest_of_value
+from softrl_jax.runtime.digests import digest
 from softrl_jax.runtime.fingerprints import name_of
 from softrl_jax.training.identity import Identity
 from softrl_jax.verifiers.judges import InProcessJudge
@@ -68,7 +69,7 @@ _RECORDED = ("recipe", "model.name", "data.source", "reward.functions", "reward.
 class Data:
     """A call's prompts, read once however many jobs use them."""
 
-    examples: Sequence[Example]
+    examples: Examples
     held_out: Sequence[Example] | int
     validation: Sequence[Example] | int
     paths: Sequence[str | Path]
@@ -94,7 +95,7 @@ class Data:
         return Splits(training, validation, held_out)
 
 
-def examples_in(source: Any) -> list[Example]:
+def examples_in(source: Any) -> Examples:
     return read_prompts(source, (*LIST_COLUMNS, *ITEM_COLUMNS))
 
 
@@ -165,11 +166,11 @@ class Call:
         if isinstance(ratio := changes.get("grpo.warmup_steps"), float) and 0 < ratio < 1:
             raise UserError(f"warmup_steps is a whole number here; for a share of the steps, give warmup_ratio={ratio}")
         settings.change(config, changes)
-        cells = [example.row.cells for example in self.data.examples]
+        rows = self.data.examples.store
         sources = [reward.source.encode() for reward in self.rewards if isinstance(reward, FunctionReward)]
         record = {
             "model.name": name_in(self.model),
-            "data.source": f"{len(cells)} rows with digest {digest_of_value(cells)}",
+            "data.source": f"{len(rows)} rows with digest {rows.digest}",
             "reward.functions": [reward.name for reward in self.rewards],
             "reward.code": digest(*sources),
             "reward.weights": weights_for(self.rewards, self.weights),

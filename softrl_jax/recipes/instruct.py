@@ -5,19 +5,21 @@ import json
 import random
 from collections.abc import Sequence
 
+import numpy as np
 from ml_collections import ConfigDict
 
 from softrl_jax.data import checklists
 from softrl_jax.data.examples import Constraint, Example
 from softrl_jax.data.prompts import read_prompts
-from softrl_jax.data.splits import DATA_SEED, Splits, set_aside
+from softrl_jax.data.splits import DATA_SEED, Splits, set_aside, unencoded
+from softrl_jax.data.stored import Examples
 from softrl_jax.data.tables import Row
 from softrl_jax.errors import UserError
 from softrl_jax.jobs.text import TextJob
 from softrl_jax.objectives.mixing import Mixture
 from softrl_jax.recipes import settings, text
 from softrl_jax.rewards.checklist import ChecklistReward
-from softrl_jax.rewards.checklist_data import Ablation, require_checklists, with_checklists
+from softrl_jax.rewards.checklist_data import Ablation, one_for_each_prompt, require_checklists, with_checklists
 from softrl_jax.tasks import words
 from softrl_jax.tasks.instructions import generator
 from softrl_jax.verifiers import oracle
@@ -61,7 +63,8 @@ def judge(section: ConfigDict) -> Judge:
     if section.kind == "remote":
         server = section.server
         request = {"base_url": server.base_url, "model": section.model, "extra_body": json.loads(server.extra_body)}
-        return RemoteJudge(**request, **server.limits, **shared)
+        limits = {key: value for key, value in server.limits.items() if value != -1}  # A budget of -1 is none.
+        return RemoteJudge(**request, **limits, **shared)
     if section.kind == "local":
         return LocalJudge(model=section.model, batch_size=section.batch_size, **shared)
     if section.model:
@@ -93,14 +96,11 @@ def _examples(prompts: Sequence[tuple[str, tuple[Constraint, ...]]]) -> list[Exa
 
 def _from_file(data: ConfigDict, checklist_file: str) -> Splits:
     """Up to a fifth of the prompts are held out, and up to a tenth are for validation."""
-    rows, distinct = (
-        read_prompts(data.source, (*checklists.LIST_COLUMNS, *checklists.ITEM_COLUMNS)),
-        dict[str, Example](),
-    )
-    for example in with_checklists(rows, data.skip_unknown):
-        distinct.setdefault(checklists.prompt_key(example), example)
-    everything = list(distinct.values())
-    random.Random(DATA_SEED).shuffle(everything)
+    rows = read_prompts(data.source, (*checklists.LIST_COLUMNS, *checklists.ITEM_COLUMNS))
+    distinct = Examples.of(one_for_each_prompt(with_checklists(rows, data.skip_unknown)))
+    order = list(range(len(distinct)))
+    random.Random(DATA_SEED).shuffle(order)
+    everything = distinct.select(np.array(order, int))
     count = min(data.held_out, -(-len(everything) // 5))
     training, validation = set_aside(everything[count:], min(data.validation, len(everything) // 10))
     if not training:
@@ -112,8 +112,10 @@ def _checked(splits: Splits, checklist_file: str) -> Splits:
     """With the file's checklists, if there is one, in place of their own."""
     if checklist_file:
         stored = checklists.read_checklists(checklist_file)
-        splits = Splits(
-            *([x._replace(checklist=stored.get(checklists.prompt_key(x), ())) for x in split] for split in splits)
-        )
-    require_checklists([example for split in splits for example in split])
+
+        def with_stored(example: Example) -> Example:
+            return example._replace(checklist=stored.get(checklists.prompt_key(example), ()))
+
+        splits = Splits(*(Examples.of(map(with_stored, split)) for split in splits))
+    require_checklists(unencoded(*splits))
     return splits

@@ -171,6 +171,8 @@ def _wanted(key: str, value: Any) -> str | None:
         return None
     if key.endswith("fsdp"):
         return None if value >= 1 or value == -1 else "1 or more, or -1 for all devices"
+    if key.endswith(("budget_requests", "budget_tokens")):
+        return None if value >= -1 else "0 or more, or -1 for no limit"
     rules = (
         (not 0 <= value < math.inf, "finite and not negative"),
         (key.endswith(_FRACTIONS) and value > 1, "between 0 and 1"),

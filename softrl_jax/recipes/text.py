@@ -78,7 +78,8 @@ def model(config: ConfigDict) -> ModelSettings:
     if (section.lora_alpha or section.lora_targets) and not (section.lora_rank or section.adapter):
         raise UserError("model.lora_alpha and model.lora_targets need model.lora_rank")
     template_options = json.loads(section.chat_template_kwargs)
-    return ModelSettings(source, section.lora_rank, section.chat, template_options, section.export_dtype)
+    lora = {"lora_alpha": section.lora_alpha, "lora_targets": tuple(section.lora_targets), "adapter": section.adapter}
+    return ModelSettings(source, section.lora_rank, section.chat, template_options, section.export_dtype, **lora)
 
 
 def rule_labels(section: ConfigDict) -> RuleLabels:

@@ -98,7 +98,14 @@ def _instruct() -> dict[str, Any]:
             "server": {
                 "base_url": "",
                 "extra_body": "{}",
-                "limits": {"concurrency": 64, "retries": 4, "timeout": 120.0, "max_failed_share": 0.2},
+                "limits": {
+                    "concurrency": 64,
+                    "retries": 4,
+                    "timeout": 120.0,
+                    "max_failed_share": 0.2,
+                    "budget_requests": -1,
+                    "budget_tokens": -1,
+                },
             },
         },
     }

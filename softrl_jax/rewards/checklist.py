@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import json
 import math
 import weakref
 from collections.abc import Callable, Sequence
@@ -25,11 +24,11 @@ from softrl_jax.policy.budget import parameters
 from softrl_jax.policy.chat import Reply
 from softrl_jax.policy.thinking import answer_of
 from softrl_jax.rewards.base import Reward, Scorer, Setup
-from softrl_jax.rewards.checklist_data import Ablation, require_checklists, with_checklists
+from softrl_jax.rewards.checklist_data import Ablation, digest_of_checklists, ready_to_judge
 from softrl_jax.rewards.checklist_scorer import AUDIT_FILES, Audit, ChecklistScorer
 from softrl_jax.rewards.gold_labels import GoldParts, RuleLabels, gold_parts
 from softrl_jax.rewards.judging import verifier_in
-from softrl_jax.runtime.digests import digest, digest_of_value
+from softrl_jax.runtime.digests import digest_of_value
 from softrl_jax.training.text_steps import Samples
 from softrl_jax.verifiers.gold import Gold, read_gold
 from softrl_jax.verifiers.interface import HOLISTIC, Case, Verifier, columns_for
@@ -81,11 +80,7 @@ class ChecklistReward(Reward):
         return [None if math.isnan(value) else float(value) for value in values]
 
     def prepare(self, examples: Sequence[Example]) -> Sequence[Example]:
-        if not all(example.checklist for example in examples):
-            examples = with_checklists(examples)
-        require_checklists(examples)
-        for example in examples:
-            columns_for(example, self.judge.columns)
+        examples = ready_to_judge(examples, self.judge.columns)
         if isinstance(self.judge, RuleJudge):
             oracle = RuleVerifier(examples)
             if not all(oracle.rules_for(x.text, item) for x in examples for item in self._items(x)):
@@ -104,12 +99,8 @@ class ChecklistReward(Reward):
         return {f"{name}.{key}": x for key, x in own.items()} | identity_of(self.judge, f"{name}.judge", cache)
 
     def data_digest(self, splits: Splits) -> str:
-        judged = [
-            (x.text, [(i.text, i.weight) for i in self._items(x) if i.weight])
-            for x in (*splits.training, *splits.held_out)
-        ]
         files = [Path(name).read_bytes() for name in self._gold_files if Path(name).is_file()]
-        return digest(json.dumps(judged).encode(), *files)
+        return digest_of_checklists(splits, self._items, *files)
 
     def local_parameters(self, policy: ModelConfig) -> int:
         if not isinstance(self.judge, LocalJudge):

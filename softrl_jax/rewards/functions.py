@@ -54,8 +54,8 @@ class FunctionReward(Reward):
         return fingerprint(self.function, "")
 
     def start(self, setup: Setup) -> Scorer:
-        keys = (key for split in setup.splits for example in split for key in example.row.cells if key != "prompt")
-        return _FunctionScorer(self, list(dict.fromkeys(keys)), setup)
+        columns = [column for column in setup.splits.columns() if column != "prompt"]
+        return _FunctionScorer(self, columns, setup)
 
 
 class _FunctionScorer(Scorer):

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from softrl_jax.data.examples import Example
+from softrl_jax.data.splits import unencoded
 from softrl_jax.models.decoder import Variables
 from softrl_jax.objectives.mixing import Mixture
 from softrl_jax.policy.thinking import answer_of
@@ -30,7 +31,7 @@ def verifier_in(setup: Setup, judge: Judge) -> Callable[[Variables], Verifier]:
     if isinstance(judge, PolicyJudge):
         return functools.partial(LocalVerifier, judge, lm)
     if isinstance(judge, RuleJudge):
-        verifier: Verifier = RuleVerifier([example for split in setup.splits for example in split])
+        verifier: Verifier = RuleVerifier(list(unencoded(*setup.splits)))
     elif isinstance(judge, RemoteJudge) and training:
         name = ledger_name(judge.model)
         if name not in training.ledgers:

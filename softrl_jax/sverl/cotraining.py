@@ -121,6 +121,7 @@ class CoTraining:
             return self._direct(VerifierLoss(verifier.lm.model, verifier.yes_no), verifier, part)
         fresh = self._traces(verifier, part, rng)
         learner = replace(self.learner, sampling=verifier.sampling, max_new_tokens=verifier.judge.max_new_tokens)
+        learner = replace(learner, grpo=replace(learner.grpo, entropy_coef=None))  # The bonus is for responses alone.
         return grpo_term(verifier.lm, learner, fresh.questions, fresh.traces, fresh.matches)
 
     def _partition_term(self, verifier: LocalVerifier, part: Weighted, rng: np.random.Generator) -> Term:

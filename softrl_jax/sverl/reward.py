@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from softrl_jax.data.splits import unencoded
 from softrl_jax.models.decoder import Variables
 from softrl_jax.rewards.base import Inquiry, RewardState, Scorer, Scores, Setup
 from softrl_jax.rewards.checklist import ChecklistReward
@@ -37,7 +38,7 @@ class SoftSverl(ChecklistReward):
         if gold and self.warmup.steps:
             policy.trainable = warmed_up(setup, judge, policy, self.warmup, gold, shared=True)
 
-        checklists = [len(self.case(x, "").items) for x in (*setup.splits.training, *setup.splits.held_out)]
+        checklists = [len(self.case(x, "").items) for x in unencoded(setup.splits.training, setup.splits.held_out)]
         cotraining = CoTraining(
             settings=self.stabilisers,
             learner=training.grpo.learner(policy.lm.model, training.max_new_tokens),

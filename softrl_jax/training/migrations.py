@@ -50,6 +50,8 @@ CHANGES = (
     Change(2, _TEXT, "data.validation", 0),
     Change(2, _TEXT, "data.exclude_held_out", False),
     Change(2, ("instruct",), "verifier.server.extra_body", "{}"),
+    Change(2, ("instruct",), "verifier.server.limits.budget_requests", -1),
+    Change(2, ("instruct",), "verifier.server.limits.budget_tokens", -1),
     Change(2, ("evaluate",), "chat_template_kwargs", "{}"),
 )
 # Keys whose default differs from the value that older runs are given.

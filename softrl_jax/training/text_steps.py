@@ -201,9 +201,9 @@ class TextStep:
             metrics["generator_loss"] = metrics["loss"] - side
         metrics |= _rollout_metrics(rewarded.rewards.astype(np.float32), (completions.ids != PAD).sum(-1))
         metrics |= dict(zip(("sampling_seconds", "judging_seconds", "updating_seconds"), np.diff(clock), strict=True))
-        # The update's figures are of the completions that it worked on, which may be none.
-        metrics = {"clipped": 0.0, "sampler_gap": 0.0} | metrics
-        metrics["entropy"] = -completions.log_probs[completions.ids != PAD].mean()
+        if learner.is_led_by_advantage:  # The update's figures are of the completions that it took, if any.
+            metrics = {"clipped": 0.0, "sampler_gap": 0.0} | metrics
+            metrics["entropy"] = -completions.log_probs[completions.ids != PAD].mean()
         missing = np.isnan(rewarded.rewards).mean()
         return state, metrics | rewarded.metrics | {"finished": finished, "missing_rewards": missing}
 
