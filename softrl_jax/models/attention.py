@@ -4,12 +4,14 @@ Shapes: B trunks of P tokens, each with G branch rows of T tokens; H key-value h
 The decoder sees one flat sequence for each trunk. A layout, such as a `Tree`, says who attends to whom.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from softrl_jax.models.layers import kept
 from softrl_jax.models.precision import matmul
 from softrl_jax.runtime import workarounds
 
@@ -92,14 +94,13 @@ class Tree(NamedTuple):
         rows = self.branches.ids.shape[1]
         trunk_q, trunk_k, trunk_v = (_heads_first(x[:, :length], 1) for x in (q, k, v))
         branch_q, branch_k, branch_v = (_heads_first(x[:, length:], rows) for x in (q, k, v))
-        kept = Cache(trunk_k[:, :, 0], trunk_v[:, :, 0], branch_k, branch_v)
-        out = _attend_branches(branch_q, kept, self.branches, self.trunk, self.branches, window)
+        stored = Cache(trunk_k[:, :, 0], trunk_v[:, :, 0], branch_k, branch_v)
+        out = _attend_branches(branch_q, stored, self.branches, self.trunk, self.branches, window)
         if with_trunk:
             trunk = self.trunk.as_one_row()
-            weights = jax.nn.softmax(_row_scores(trunk_q, trunk_k, _visible(trunk, trunk, window)))
-            trunk_out = matmul(weights, trunk_v, v.dtype.name)
+            trunk_out = _weighted([_row_scores(trunk_q, trunk_k, _visible(trunk, trunk, window))], [trunk_v])
             out = jnp.concatenate([_tokens_first(trunk_out), out], 1)
-        return out, kept
+        return out, stored
 
 
 class Step(NamedTuple):
@@ -172,15 +173,20 @@ def _attend_branches(
 ) -> jax.Array:
     """q [B, H, G, R, T, D] -> [B, G·T, H, R, D], by one softmax over trunk and branch, so gradients are exact."""
     dtype = q.dtype.name
-    length = trunk.ids.shape[1]
     sees_trunk = _visible(queries, trunk.as_one_row(), window, shared=True)
     trunk_scores = _masked(matmul(q, cache.trunk_keys, dtype, transposed=True), sees_trunk)
     branch_scores = _row_scores(q, cache.branch_keys, _visible(queries, branches, window))
-    weights = jax.nn.softmax(jnp.concatenate([trunk_scores, branch_scores], -1))
-    return _tokens_first(
-        matmul(weights[..., :length], cache.trunk_values, dtype)
-        + matmul(weights[..., length:], cache.branch_values, dtype)
-    )
+    return _tokens_first(_weighted([trunk_scores, branch_scores], [cache.trunk_values, cache.branch_values]))
+
+
+def _weighted(scores: list[jax.Array], values: list[jax.Array]) -> jax.Array:
+    """softmax(scores) @ values, for keys that come in parts. Dividing last spares passes over the scores."""
+    highest = functools.reduce(jnp.maximum, (part.max(-1, keepdims=True) for part in jax.lax.stop_gradient(scores)))
+    highest = kept(highest)
+    weights = [jnp.exp(part - highest) for part in scores]
+    total = kept(functools.reduce(jnp.add, (part.sum(-1, keepdims=True) for part in weights)))
+    products = (matmul(part, own, own.dtype.name) for part, own in zip(weights, values, strict=True))
+    return kept(functools.reduce(jnp.add, products)) / total
 
 
 def _visible(queries: Span, keys: Span, window: Reach, shared: bool = False) -> jax.Array:

@@ -34,12 +34,13 @@ class Linear(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         project = functools.partial(matmul, dtype=self.dtype, transposed=True)
+        leading, x = x.shape[:-1], x.reshape(-1, x.shape[-1])
         y = project(x, self.param("weight", normal, (self.features, x.shape[-1])))
         if self.has_variable("lora", "a"):
             y += project(project(x, self.get_variable("lora", "a")), self.get_variable("lora", "b"))
         if self.bias:
             y += self.param("bias", nn.initializers.zeros, (self.features,))
-        return y
+        return y.reshape(*leading, -1)
 
 
 class Norm(nn.Module):
@@ -48,14 +49,15 @@ class Norm(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         config = self.config
-        shape = x.shape[-1:]
+        whole, shape = x.shape, x.shape[-1:]
+        x = jax.lax.collapse(x, 0, 2)  # The scale's gradient is a sum over tokens, which is far quicker along one axis.
         if config.centred_norm:
             x -= x.mean(-1, keepdims=True)
         x *= jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + config.norm_eps)
         x *= self.param("weight", nn.initializers.constant(1 - config.norm_offset), shape) + config.norm_offset
         if config.norm_bias:
             x += self.param("bias", nn.initializers.zeros, shape)
-        return x
+        return x.reshape(whole)
 
 
 class Rotation(NamedTuple):

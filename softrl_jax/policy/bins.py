@@ -22,6 +22,7 @@ from softrl_jax.runtime.mesh import batch_shards
 _USUAL_WIDTH = 256  # Rows are this wide, or as wide as the limit if that is less, until a completion is longer.
 _NARROWEST_TRUNK = 16
 _SPARE_ROWS = 1.2  # Packed rows have gaps, and should not run out before the tokens do.
+_FULL = 0.9  # About how much of a bin whole completions fill.
 
 
 class BinShape(NamedTuple):
@@ -129,15 +130,18 @@ class Shapes:
         tokens = min(max(self.budget.update_tokens, fewest), most_tokens)
         tokens = self._for_the_rest(tokens, tokens_left, fewest)
         each = rows * width + trunk / 2 / trunks_a_group  # A prompt is at least half as long as its trunk.
-        return BinShape(tokens, min(math.ceil(_SPARE_ROWS * tokens / each), most_trunks), trunk, rows, width)
+        return BinShape(tokens, min(max(round(_SPARE_ROWS * tokens / each), 1), most_trunks), trunk, rows, width)
 
-    def _for_the_rest(self, tokens: int, left: int, fewest: int) -> int:
-        """A half or a quarter of a bin, where that holds all that is left, or all but a smaller bin's worth."""
-        sizes = [tokens, *(size for size in (tokens // 2, tokens // 4) if self.budget.repays_a_program(size))]
-        sizes = [size for size in sizes if size >= fewest] or [tokens]
-        return min(
-            (size for size in sizes if left <= size + (sizes[-1] if size > 2 * sizes[-1] else 0)), default=tokens
-        )
+    def _for_the_rest(self, whole: int, left: int, fewest: int) -> int:
+        """A half or a quarter of a bin, where that makes less padding of the tokens that are left."""
+        half, quarter = whole // 2, whole // 4
+        if half < fewest or not self.budget.repays_a_program(half):
+            return whole
+        if quarter < fewest or not self.budget.repays_a_program(quarter):
+            return half if left <= half else whole
+        if left <= quarter:
+            return quarter
+        return half if left <= _FULL * (half + quarter) else whole
 
 
 def _laid_out(own: _Bin, prompts: Sequence[Ids], completions: np.ndarray) -> Pass:

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from softrl_jax.models.config import ModelConfig
 from softrl_jax.models.decoder import Decoder
 from softrl_jax.models.fused.switch import LONGEST_PLAIN, Attention
+from softrl_jax.models.layers import is_shallow
 from softrl_jax.policy.scoring import logits_at_once
 from softrl_jax.runtime.accelerators import Accelerator
 from softrl_jax.runtime.mesh import Mesh
@@ -22,6 +23,8 @@ _USABLE = 0.9  # Of a device's memory. The runtime and fragmentation take the re
 _SAMPLING_WEIGHTS = 0.3  # The most of it that the sampler's copy of the weights may take.
 # A CPU is no faster on more tokens than these, or with more scratch, and its memory is shared with other programs.
 _CPU_UPDATE_TOKENS, _CPU_FORWARD_TOKENS, _CPU_SCRATCH = 8192, 32768, 3e9
+_CPU_UPDATE_SCRATCH, _CPU_SCRATCH_A_PARAMETER = 1.2e9, 8  # Each pass reads all the weights, so that sets a floor.
+_ROUND = 256  # Tokens. A quarter of it still suits the kernels of a product.
 _CPU_WORTH_A_PROGRAM, _WORTH_A_PROGRAM = 2e10, 4e12  # Tokens times parameters: 0.1 s of an update, or so.
 
 
@@ -54,7 +57,10 @@ class Budget:
     @functools.cached_property
     def update_tokens(self) -> int:
         """In one pass of an update, or of the reference."""
-        fitting = self._tokens(self.update_overhead, self.backward_bytes(self._dearest), _CPU_SCRATCH)
+        scratch = max(_CPU_UPDATE_SCRATCH, _CPU_SCRATCH_A_PARAMETER * parameters(self.model.config))
+        fitting = self._tokens(self.update_overhead, self.backward_bytes(self._dearest), scratch)
+        if fitting > _ROUND:
+            fitting -= fitting % _ROUND
         return self.memory.token_budget or (min(fitting, _CPU_UPDATE_TOKENS) if self.on_cpu else fitting)
 
     @property
@@ -94,7 +100,12 @@ class Budget:
     def backward_bytes(self, shape: Shape) -> int:
         """For each token: what every layer stores of it, and the scratch of the block that is being differentiated."""
         config, block, attention = self.model.config, self._block(self._tensor), self._attention(shape)
-        stored = 4 * config.width if self.model.remat else block + attention // 2
+        if self.model.remat:
+            stored = 4 * config.width
+        elif is_shallow(len(config.layers)):
+            stored = block + attention // 2
+        else:
+            stored = block
         return len(config.layers) * stored + 2 * block + attention
 
     def forward_bytes(self, shape: Shape) -> int:
