@@ -105,9 +105,6 @@ TRIALS = {
     "heap": Trial("`zebra` steps", heap, "applies", lambda: False),
     "huge_pages": Trial("`smol` steps, 10 layers", heap, "_huge_pages", contextlib.nullcontext),
     "inline_dispatch": Trial("`zebra` steps", process, "_inline_dispatch", contextlib.nullcontext),
-    "release_after_compiling": Trial(
-        "`smol_varied` steps, 2 layers", heap, "release_after_compiling", lambda *_, **__: None
-    ),
     "release_if_grown": Trial("`smol_varied` steps, 2 layers", heap, "release_if_grown", lambda usual: None),
 }
 

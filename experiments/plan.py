@@ -63,8 +63,7 @@ def main() -> None:
 
     parts, budget = found.estimate(), found.budget
     peaks = {stage: parts["kept"] + parts[stage] for stage in ("update", "sampling")}
-    passes = sum(len(parts) for _, parts in found.passes)
-    print(f"The update takes {passes} pass(es), with a budget of {budget.update_tokens:,} tokens a device.")
+    print(f"The update takes {found.pass_count} pass(es), with a budget of {budget.update_tokens:,} tokens a device.")
     print(f"The sampler shares each matrix among {budget.sampling_tensor} device(s).")
     print(
         "Estimated:",

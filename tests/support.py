@@ -18,6 +18,7 @@ from softrl_jax.policy.language_model import LanguageModel
 from softrl_jax.recipes import settings
 from softrl_jax.runtime.accelerators import this_machine
 from softrl_jax.runtime.mesh import make_mesh
+from softrl_jax.runtime.weights import is_matrix
 
 ROOT = Path(__file__).parents[1]
 TINY_PUZZLES = {
@@ -135,12 +136,16 @@ def language_model_of(model, chat, token_budget=0):
     )
 
 
-def tiny_decoder(vocab_size=11, dtype="float32", remat=False, seed=0, **changes):
-    """Grouped-query attention, with a window of 4 in the first layer. The weights are large, so that faults show."""
+def tiny_decoder(vocab_size=11, dtype="float32", remat=False, seed=0, depth=2, **changes):
+    """Grouped-query attention, with a window of 4 in every other layer. The weights are large, so that faults show."""
     layers = LayerConfig(4, (1.0, 0.1)), LayerConfig(None, (1.0, 0.1))
-    model = Decoder(ModelConfig(vocab_size, 16, 24, 4, 2, 4, layers, 512, **changes), dtype, remat)
+    model = Decoder(ModelConfig(vocab_size, 16, 24, 4, 2, 4, layers * (depth // 2), 512, **changes), dtype, remat)
     rng, shapes = np.random.default_rng(seed), jax.eval_shape(model.random_variables, jax.random.key(0))
-    return model, jax.tree.map(lambda x: jax.numpy.asarray(rng.normal(x.ndim == 1, 0.3, x.shape), "float32"), shapes)
+
+    def drawn(path, leaf):
+        return jax.numpy.asarray(rng.normal(0 if is_matrix(path, leaf) else 1, 0.3, leaf.shape), "float32")
+
+    return model, jax.tree.map_with_path(drawn, shapes)
 
 
 def byte_tokenizer(template=None, special=(), added=(), **options):

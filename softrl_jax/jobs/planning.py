@@ -15,18 +15,25 @@ import numpy as np
 
 from softrl_jax.models import lora
 from softrl_jax.models.config import ModelConfig
+from softrl_jax.models.paged import PAGE
 from softrl_jax.models.precision import cast_matrices
+from softrl_jax.policy import streaming
+from softrl_jax.policy.bins import in_bins
 from softrl_jax.policy.budget import Budget, Shape
 from softrl_jax.policy.chat import Chat
-from softrl_jax.policy.language_model import LanguageModel, capacities
+from softrl_jax.policy.decoding import Decoding
+from softrl_jax.policy.language_model import LanguageModel
 from softrl_jax.policy.loading import decoder
-from softrl_jax.policy.padding import packed
-from softrl_jax.policy.sampler import Completions, Prompts, Rows, Sampler
+from softrl_jax.policy.padding import doubled_to
+from softrl_jax.policy.sampler import Completions, Prompts
+from softrl_jax.policy.schedule import Schedule, pages_for, prefill_of
+from softrl_jax.policy.scoring import Sequences
+from softrl_jax.policy.streaming import Sizes
 from softrl_jax.runtime.accelerators import Accelerator
 from softrl_jax.runtime.compiling import Usage, usage_of
 from softrl_jax.runtime.mesh import Mesh, batch_sharding, batch_shards, weight_shardings
 from softrl_jax.sverl.terms import Contexts, TracedPenalty, Traces, VerifierLoss
-from softrl_jax.training.passes import PackedGroups, Term, Updater, in_passes
+from softrl_jax.training.passes import Term, Updater, in_passes
 from softrl_jax.training.policy import training_memory
 from softrl_jax.training.settings import Compute, GrpoSettings
 from softrl_jax.training.text_steps import grpo_term
@@ -68,65 +75,58 @@ class Plan:
         self.budget = Budget(model, mesh, memory)
         self.lm = LanguageModel(model, Chat(None, (0,)), mesh, self.budget)
         self.learner = workload.grpo.learner(model, workload.new_tokens)
-        self.passes = [(term, self._in_passes(term)) for term in self._terms()]
+        self.terms = list(self._terms())
 
     def estimate(self) -> dict[str, int]:
         """Bytes a device: what is kept throughout, and what sampling and the update each add to that."""
-        budget, memory = self.budget, self.budget.memory
-        work = self.workload
+        budget, memory, work = self.budget, self.budget.memory, self.workload
         each = budget.backward_bytes(Shape(work.prompt_tokens, work.grpo.group_size, work.new_tokens))
-        tokens = max(self._own(parts[0], self.lm) * term.trunk_tokens for term, parts in self.passes)
-        # In a single pass there is no sum of gradients to hold beside that pass's own.
-        spared = memory.gradients // 2 if self._has_one_pass else 0
+        tokens = max(_tokens_in(term.passes[0]) for term in self.terms) // batch_shards(self.lm.mesh)
         sampling = []
-        for _, prompts, new_tokens in self._sampled():
-            trunks, (_, rows, _) = self._own(prompts, self.lm.sampler), prompts.stems.shape
-            caches = [
-                trunks * (prompts.trunk_tokens + rows * size) * budget.cache_token for size in capacities(new_tokens)
-            ]
-            first_pass = trunks * prompts.trunk_tokens * budget.forward_bytes(Shape(prompts.trunk.shape[1], rows, 1))
-            sampling.append(max(min(len(caches), 2) * caches[-1], caches[0] + first_pass))
+        for _, sizes, pages in self._sampled():
+            pool = (pages + _pages_before(sizes, pages)) * PAGE * budget.cache_token
+            sampling.append(
+                pool + sizes.prefill_pages * PAGE * budget.forward_bytes(Shape(PAGE, 1, sizes.tile.pages * PAGE))
+            )
         return {
             "kept": memory.kept + (_PROCESS if memory.accelerator.platform == "cpu" else 0),
             "sampling": budget.sampling_weights + max(sampling),
-            "update": budget.update_overhead - spared + tokens * each,
+            "update": budget.update_overhead - memory.gradients // 2 + self._summed_gradients + tokens * each,
         }
 
     def lowered(self) -> Iterator[tuple[str, str, int, jax.stages.Traced]]:
         """Each large program: its stage, its name, the bytes held that are not its arguments, and its trace."""
         lm, kept, key = self.lm, self.budget.memory.kept, jax.eval_shape(jax.random.key, 0)
         trainable, frozen = self._weights()
-        state = _placed(
-            state := jax.eval_shape(self.learner.optimizer.init, trainable), weight_shardings(lm.mesh, state)
-        )
+        state = jax.eval_shape(self.learner.optimizer.init, trainable)
+        state = _placed(state, weight_shardings(lm.mesh, state))
         updater = Updater(lm, self.learner.optimizer, frozen, state)
-        for term, parts in self.passes:
-            name, part = term.name or "GRPO", _placed(parts[0], batch_sharding(lm.mesh))
-            if self._has_one_pass:
-                traced = updater.in_one_pass.trace(updater.optimizer, state, term.loss, frozen, part, 0)
-                yield "update", name, kept - _bytes_each((state, frozen)), traced
-            else:
-                traced = updater.add_gradient.trace(term.loss, state.trainable, state.trainable, frozen, part, 1.0)
-                yield "update", name, kept - _bytes_each((state.trainable, frozen)), traced
+        beside = kept + self._summed_gradients - _bytes_each((state.trainable, frozen))
+        for term in self.terms:
+            part = _placed(term.passes[0], batch_sharding(lm.mesh))
+            traced = updater.gradient.trace(term.loss, state.trainable, frozen, part, 1.0)
+            yield "update", term.name or "GRPO", beside, traced
 
-        lm, narrow = lm.sampler, jax.eval_shape(lambda x: cast_matrices(x, lm.model.dtype), frozen | trainable)
-        variables, sampling = _placed(narrow, weight_shardings(lm.mesh, narrow)), self.learner.sampling
-        for name, prompts, new_tokens in self._sampled():
-            part, places = _placed((prompts, prompts.stems[..., 0]), batch_sharding(lm.mesh))
-            sizes, rows = capacities(new_tokens), math.prod(places.shape)
-            first, last = (Sampler(lm.model, size, (0,), rows) for size in (sizes[0], sizes[-1]))
-            yield (
-                "sampling",
-                f"{name}, first pass",
-                kept,
-                jax.jit(first.prefill).trace(variables, part, sampling, key, places),
-            )
-            full = jax.eval_shape(last.prefill, variables, part, sampling, key, places)
-            full = _placed(full, last.shardings(full) if lm.mesh.size > 1 else weight_shardings(lm.mesh, full))
-            # While a cache is resized, the old one is held beside the new one. Neither is larger than this.
-            before = _bytes_each(full) * (len(sizes) > 1)
-            traced = jax.jit(last.decode, donate_argnums=1).trace(variables, full, sampling, key, Rows(0, 0))
-            yield "sampling", f"{name}, decoding", kept + before, traced
+        lm, narrow = (
+            lm.sampler,
+            jax.eval_shape(lambda x: lm.model.for_decoding(cast_matrices(x, lm.model.dtype)), frozen | trainable),
+        )
+        variables, shards = _placed(narrow, weight_shardings(lm.mesh, narrow)), batch_shards(lm.mesh)
+
+        def on_each_shard(arrays: Any) -> Any:
+            return _placed(jax.tree.map(lambda x: np.stack([x] * shards), arrays), batch_sharding(lm.mesh))
+
+        for name, sizes, pages in self._sampled():
+            decoding, slots = Decoding(lm.model, (0,), sizes.tile), sizes.slots[0]
+            pool = streaming.empty_pool.eval_shape(decoding, shards, pages)
+            pool = _placed(pool, decoding.shardings() or weight_shardings(lm.mesh, pool))
+            # While a pool grows, the old one is held beside the new one.
+            beside = kept + _pages_before(sizes, pages) * PAGE * self.budget.cache_token
+            prompts = on_each_shard(prefill_of([], sizes.prefill_pages, sizes.entries))
+            yield "sampling", f"{name}, prompts", beside, streaming.prefill.trace(decoding, variables, pool, prompts)
+            rows = on_each_shard(Schedule([], 1, pages).slots(slots, sizes.teams(slots), sizes.entries))
+            traced = streaming.decode.trace(decoding, variables, pool, rows, self.learner.sampling, key, 1, 0)
+            yield "sampling", f"{name}, decoding", beside, traced
 
     def compiled(self) -> Iterator[Program]:
         for stage, name, beside, traced in self.lowered():
@@ -134,8 +134,13 @@ class Plan:
             yield Program(stage, name, beside + usage.arguments + usage.further, usage)
 
     @property
-    def _has_one_pass(self) -> bool:
-        return sum(len(parts) for _, parts in self.passes) == 1
+    def pass_count(self) -> int:
+        return sum(len(term.passes) for term in self.terms)
+
+    @property
+    def _summed_gradients(self) -> int:
+        """The bytes of the earlier passes' gradients, which are held beside a pass's own."""
+        return self.budget.memory.gradients // 2 if self.pass_count > 1 else 0
 
     def _terms(self) -> Iterator[Term]:
         work, grpo, judge = self.workload, self.workload.grpo, self.workload.self_verifier
@@ -143,46 +148,42 @@ class Plan:
         count, question = work.verifier_batch, work.prompt_tokens + work.new_tokens + _QUESTION
         if judge and count and judge.direct:  # Its two terms are of one size.
             prompts = Prompts(np.ones((count, question), np.int32), np.ones((count, _ITEMS, _ITEM_TOKENS), np.int32))
-            batch = Contexts(prompts, *[np.ones((count, _ITEMS), np.float32)] * 2)
-            yield Term(VerifierLoss(self.lm.model, (1, 2)), batch, prompts.trunk_tokens, name="the verifier's terms")
+            passes = in_passes(
+                self.lm, Contexts(prompts, *[np.ones((count, _ITEMS), np.float32)] * 2), prompts.trunk_tokens
+            )
+            yield Term(VerifierLoss(self.lm.model, (1, 2)), passes, name="the verifier's terms")
         elif judge and count:
-            yield self._grpo_term(count, judge.votes, question, judge.max_new_tokens)._replace(
-                name="the verifier's loss"
-            )
-            sequences = packed(
-                _prompts(count, judge.votes, question), np.ones((count, judge.votes, judge.max_new_tokens), np.int32)
-            )
+            term = self._grpo_term(count, judge.votes, question, judge.max_new_tokens)
+            yield term._replace(name="the verifier's loss")
+            ids = np.ones((count, judge.votes, judge.max_new_tokens), np.int32)
+            sequences = Sequences.unpacked(Prompts.repeated(np.ones((count, question), np.int32), judge.votes), ids)
             traces = Traces(sequences, np.ones((count, judge.votes), np.float32), np.ones(count, np.float32))
             loss = TracedPenalty(self.lm.model, self.learner.sampling, "probability")
-            yield Term(loss, traces, sequences.trunk_tokens, name="the partition penalty")
+            yield Term(loss, in_passes(self.lm, traces, question + ids[0].size), name="the partition penalty")
 
-    def _grpo_term(self, trunks: int, rows: int, prompt: int, new: int) -> Term:
-        completions = Completions(np.ones((trunks, rows, new), np.int32), np.zeros((trunks, rows, new), np.float32))
-        groups = PackedGroups.of(_prompts(trunks, rows, prompt), completions.ids, self.budget.update_tokens)
-        reference = groups.arranged(completions.log_probs) if self.workload.grpo.objective.beta else None
-        return grpo_term(
-            dataclasses.replace(self.learner, max_new_tokens=new),
-            groups,
-            completions,
-            np.ones((trunks, rows)),
-            reference,
-        )
+    def _grpo_term(self, groups: int, group_size: int, prompt: int, new: int) -> Term:
+        learner, prompts = dataclasses.replace(self.learner, max_new_tokens=new), [[1] * prompt] * groups
+        shape = groups, group_size, new
+        completions = Completions(np.ones(shape, np.int32), np.zeros(shape, np.float32))
+        passes = in_bins(self.budget, prompts, completions.ids, learner.optimizer.micro_batches)
+        has_reference = bool(self.workload.grpo.objective.beta)
+        scored = [(part, part.arranged(completions.log_probs) if has_reference else None) for part in passes]
+        return grpo_term(self.lm, learner, prompts, completions, np.ones(shape[:2]), scored)
 
-    def _in_passes(self, term: Term) -> list[Any]:
-        return in_passes(self.lm, term.batch, term.trunk_tokens, self.learner.optimizer.micro_batches)
-
-    def _sampled(self) -> Iterator[tuple[str, Prompts, int]]:
-        """The largest part that the sampler is given, for the policy and for a reasoned self-verifier."""
+    def _sampled(self) -> Iterator[tuple[str, Sizes, int]]:
+        """The sampler's sizes and its largest pool in pages, for the policy and for a reasoned self-verifier."""
         work, grpo, judge = self.workload, self.workload.grpo, self.workload.self_verifier
-        wanted = [("responses", _prompts(grpo.prompts, grpo.group_size, work.prompt_tokens), work.new_tokens)]
+        prompts = math.ceil(grpo.prompts / grpo.optimizer.micro_batches)
+        wanted = {"responses": (prompts, grpo.group_size, work.prompt_tokens, work.new_tokens)}
         if judge and not judge.direct:
-            trunk = np.ones((judge.batch_size, work.prompt_tokens + work.new_tokens + _QUESTION), np.int32)
-            stems = np.ones((judge.batch_size, _ITEMS * judge.votes, _ITEM_TOKENS), np.int32)
-            wanted.append(("verdicts", Prompts(trunk, stems), judge.max_new_tokens))
-        for name, whole, new_tokens in wanted:
-            size = self.lm.sampling_part(whole, new_tokens, grpo.optimizer.micro_batches if name == "responses" else 1)
-            shapes = (size.trunks, whole.trunk.shape[1]), (*size, whole.stems.shape[2])
-            yield name, Prompts(*(np.ones(shape, np.int32) for shape in shapes)), new_tokens
+            question = work.prompt_tokens + work.new_tokens + _QUESTION + _ITEMS * _ITEM_TOKENS
+            wanted["verdicts"] = judge.batch_size, _ITEMS * judge.votes, question, judge.max_new_tokens
+        for name, (groups, group_size, prompt, new) in wanted.items():
+            sizes = self.lm.sampling_sizes(groups * group_size, prompt, new)
+            slots = sizes.slots[0]
+            least = pages_for(prompt) + pages_for(new)
+            used = slots * pages_for(new) + min(math.ceil(slots / group_size) + 1, groups) * pages_for(prompt)
+            yield name, sizes, sizes.pool_pages(max(min(used, sizes.most_pages), least) + 1)
 
     def _weights(self) -> tuple[Any, Any]:
         """The trainable and the frozen ones, as shapes."""
@@ -194,14 +195,17 @@ class Plan:
         adapter = jax.eval_shape(lambda x: {"lora": lora.new_adapter(x["params"], rank, key)}, base)
         return adapter, _placed(frozen, weight_shardings(self.lm.mesh, frozen))
 
-    @staticmethod
-    def _own(batch: Any, lm: LanguageModel) -> int:
-        """One device's trunks of a batch."""
-        return len(jax.tree.leaves(batch)[0]) // batch_shards(lm.mesh)
+
+def _tokens_in(batch: Any) -> int:
+    """Of one pass, padding included."""
+    if isinstance(batch, Contexts):
+        return len(batch.prompts.trunk) * batch.prompts.trunk_tokens
+    return jax.eval_shape(lambda layout: layout.flat(), batch.sequences.layout).ids.size
 
 
-def _prompts(trunks: int, rows: int, tokens: int) -> Prompts:
-    return Prompts.repeated(np.ones((trunks, max(tokens, 2)), np.int32), rows)
+def _pages_before(sizes: Sizes, pages: int) -> int:
+    """At most, in the pool that one of this size grew from."""
+    return doubled_to(pages, sizes.first_pages) // 2 if pages > sizes.first_pages else 0
 
 
 def _placed(tree: Any, shardings: Any) -> Any:

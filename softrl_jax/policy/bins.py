@@ -34,41 +34,45 @@ class BinShape(NamedTuple):
 
 
 class _Branch(NamedTuple):
-    group: int
     member: int
     length: int
 
 
-@dataclass
-class _Trunk:
+class _Placed(NamedTuple):
     group: int
-    rows: list[list[_Branch]]
-    free: list[int]  # In each row.
+    member: int
+    length: int
+    trunk: int  # Among the bin's B.
+    start: int  # Among that trunk's G·T.
 
 
 @dataclass
 class _Bin:
     shape: BinShape
-    trunks: list[_Trunk] = field(default_factory=list)
+    groups: list[int] = field(default_factory=list)  # Of each trunk.
+    branches: list[_Placed] = field(default_factory=list)
     used: int = 0
 
-    def add(self, branch: _Branch, prompt_tokens: int) -> bool:
-        """Whether it found a place: in the first row of its group that has space, or under one more trunk."""
-        own = [trunk for trunk in self.trunks if trunk.group == branch.group]
-        needed = branch.length if own else branch.length + prompt_tokens - 1
-        if self.used + needed > self.shape.tokens or prompt_tokens - 1 > self.shape.trunk:
-            return False
-        trunk = next((trunk for trunk in own if max(trunk.free) >= branch.length), None)
-        if trunk is None:
-            if len(self.trunks) == self.shape.trunks:
-                return False
-            trunk = _Trunk(branch.group, [[] for _ in range(self.shape.rows)], [self.shape.width] * self.shape.rows)
-            self.trunks.append(trunk)
-        row = next(row for row, free in enumerate(trunk.free) if free >= branch.length)
-        trunk.rows[row].append(branch)
-        trunk.free[row] -= branch.length
-        self.used += needed
-        return True
+    def add(self, group: int, prompt_tokens: int, branches: list[_Branch]) -> list[_Branch]:
+        """Gives each the first of the group's rows that has space, and returns those that do not fit."""
+        shape, first_trunk = self.shape, len(self.groups)
+        filled: list[int] = []  # Of each row.
+        left = []
+        for member, length in branches:
+            row = next((row for row, used in enumerate(filled) if used + length <= shape.width), len(filled))
+            trunk = first_trunk + row // shape.rows
+            needed = length if filled else length + prompt_tokens - 1
+            if self.used + needed > shape.tokens or trunk == shape.trunks:
+                left.append(_Branch(member, length))
+                continue
+            if row == len(filled):
+                filled.append(0)
+            if trunk == len(self.groups):
+                self.groups.append(group)
+            self.branches.append(_Placed(group, member, length, trunk, row % shape.rows * shape.width + filled[row]))
+            filled[row] += length
+            self.used += needed
+        return left
 
 
 class Pass(NamedTuple):
@@ -88,21 +92,24 @@ def in_bins(budget: Budget, prompts: Sequence[Ids], completions: np.ndarray, lea
     lengths, shards = (completions != PAD).sum(-1), batch_shards(budget.mesh)
     shapes = Shapes(budget, *completions.shape, int(lengths.max()), shards * least_passes)
     # A bin's trunks are as wide as its first prompt needs, so the long prompts go together.
-    left = {
-        group: [_Branch(group, member, int(lengths[group, member])) for member in np.argsort(-lengths[group])]
-        for group in sorted(range(len(prompts)), key=lambda group: -len(prompts[group]))
-    }
+    longest_first = sorted(np.flatnonzero(lengths.any(-1)).tolist(), key=lambda group: -len(prompts[group]))
+    left = {group: _branches(lengths[group].tolist()) for group in longest_first}
     passes = []
-    while left := {group: found for group, all_ in left.items() if (found := [x for x in all_ if x.length])}:
+    while left:
         tokens = sum(len(prompts[group]) - 1 + sum(x.length for x in branches) for group, branches in left.items())
         shape = shapes.next(len(prompts[next(iter(left))]), math.ceil(tokens / shards))
         bins = [_Bin(shape) for _ in range(shards)]
         for own in bins:
-            for group, branches in left.items():
-                left[group] = [branch for branch in branches if not own.add(branch, len(prompts[group]))]
+            left = {group: own.add(group, len(prompts[group]), branches) for group, branches in left.items()}
+            left = {group: branches for group, branches in left.items() if branches}
         laid_out = [_laid_out(own, prompts, completions) for own in bins]
         passes.append(jax.tree.map(lambda *of_shards: np.concatenate(of_shards), *laid_out))
     return passes
+
+
+def _branches(lengths: list[int]) -> list[_Branch]:
+    """The longest first, which packs the tightest."""
+    return sorted((_Branch(*pair) for pair in enumerate(lengths) if pair[1]), key=lambda branch: -branch.length)
 
 
 @dataclass(frozen=True)
@@ -145,45 +152,40 @@ class Shapes:
 
 
 def _laid_out(own: _Bin, prompts: Sequence[Ids], completions: np.ndarray) -> Pass:
-    """As a pass for one shard."""
+    """As a pass for one shard. The branches' tokens come first, so that only the first tokens need logits."""
     shape, group_size = own.shape, completions.shape[1]
-    each = shape.trunk + shape.rows * shape.width
-    ids, targets = np.full(shape.tokens, PAD, np.int32), np.full(shape.tokens, PAD, np.int32)
-    positions, places = np.zeros(shape.tokens, np.int32), np.zeros(shape.tokens, np.int32)
-    tokens_at, segments = np.zeros((2, shape.trunks, each), np.int32)
+    ids, targets = np.full((2, shape.tokens), PAD, np.int32)
+    positions, places = np.zeros((2, shape.tokens), np.int32)
+    tokens_at, segments = np.zeros((2, shape.trunks, shape.trunk + shape.rows * shape.width), np.int32)
     slots = np.full((shape.trunks, group_size, shape.width), PAD, np.int32)
     sources = np.full((shape.trunks, group_size), PAD, np.int32)
-    used = 0
 
-    def added(inputs: Ids, position: int) -> np.ndarray:
-        nonlocal used
-        new = np.arange(used, used + len(inputs))
-        ids[new], positions[new] = inputs, position + np.arange(len(inputs))
-        used += len(inputs)
-        return new
+    # One entry for each of the branches' tokens.
+    branches = np.array(own.branches, np.int32).reshape(-1, len(_Placed._fields))
+    branch, offset = np.nonzero(np.arange(shape.width) < branches[:, 2:3])
+    group, member, _, trunk, start = branches[branch].T
+    used = len(branch)
+    last_ids = np.array([prompts[group][-1] for group in own.groups], np.int32)
+    trunk_lengths = np.array([len(prompts[group]) - 1 for group in own.groups], np.int32)
+    targets[:used] = completions[group, member, offset]
+    ids[:used] = np.where(offset > 0, completions[group, member, offset - 1], last_ids[trunk])
+    positions[:used] = trunk_lengths[trunk] + offset
+    place = shape.trunk + start + offset
+    tokens_at[trunk, place] = slots[trunk, member, offset] = np.arange(used)
+    segments[trunk, place] = member + 1
+    sources[trunk, member] = group * group_size + member
 
-    def put(tokens: np.ndarray, trunk: int, start: int, segment: int) -> None:
-        at = start + np.arange(len(tokens))
-        tokens_at[trunk, at], segments[trunk, at], places[tokens] = tokens, segment, trunk * each + at
+    for index, length in enumerate(trunk_lengths):
+        if index == 0 or own.groups[index] != own.groups[index - 1]:
+            ids[used : used + length] = prompts[own.groups[index]][:-1]
+            positions[used : used + length] = np.arange(length)
+            used += length
+        tokens_at[index, shape.trunk - length : shape.trunk] = np.arange(used - length, used)
+        segments[index, shape.trunk - length : shape.trunk] = 1
+    real = segments > 0
+    places[tokens_at[real]] = np.flatnonzero(real)
 
-    # The branches come first, so that only the first tokens need logits.
-    for index, trunk in enumerate(own.trunks):
-        prompt = prompts[trunk.group]
-        for row, branches in enumerate(trunk.rows):
-            start = shape.trunk + row * shape.width
-            for group, member, length in branches:
-                completion = completions[group, member, :length]
-                tokens = added([prompt[-1], *completion[:-1]], len(prompt) - 1)
-                put(tokens, index, start, member + 1)
-                targets[tokens] = completion
-                slots[index, member, :length] = tokens
-                sources[index, member] = group * group_size + member
-                start += length
-    of_group = {group: added(prompts[group][:-1], 0) for group in dict.fromkeys(trunk.group for trunk in own.trunks)}
-    for index, trunk in enumerate(own.trunks):
-        put(of_group[trunk.group], index, shape.trunk - len(of_group[trunk.group]), 1)
-
-    spread = [np.where(segments > 0, x[tokens_at], empty) for x, empty in ((ids, PAD), (positions, 0))] + [segments]
+    spread = Span(np.where(real, ids[tokens_at], PAD), np.where(real, positions[tokens_at], 0), segments)
     tree = Tree(
         Span(*(x[:, : shape.trunk] for x in spread)),
         Span(*(x[:, shape.trunk :].reshape(-1, shape.rows, shape.width) for x in spread)),

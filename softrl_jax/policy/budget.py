@@ -23,7 +23,7 @@ _USABLE = 0.9  # Of a device's memory. The runtime and fragmentation take the re
 _SAMPLING_WEIGHTS = 0.3  # The most of it that the sampler's copy of the weights may take.
 # A CPU is no faster on more tokens than these, or with more scratch, and its memory is shared with other programs.
 _CPU_UPDATE_TOKENS, _CPU_FORWARD_TOKENS, _CPU_SCRATCH = 8192, 32768, 3e9
-_CPU_UPDATE_SCRATCH, _CPU_SCRATCH_A_PARAMETER = 1.2e9, 8  # Each pass reads all the weights, so that sets a floor.
+_CPU_UPDATE_SCRATCH, _CPU_SCRATCH_A_PARAMETER = 1.05e9, 6  # Each pass reads all the weights, so that sets a floor.
 _ROUND = 256  # Tokens. A quarter of it still suits the kernels of a product.
 _CPU_WORTH_A_PROGRAM, _WORTH_A_PROGRAM = 2e10, 4e12  # Tokens times parameters: 0.1 s of an update, or so.
 

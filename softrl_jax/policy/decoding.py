@@ -35,9 +35,10 @@ class Decoding(NamedTuple):
 
     def empty_pool(self, shards: int, pages: int) -> Pool:
         config = self.model.config
-        shape = shards, config.kv_heads, len(config.layers), pages, PAGE, config.head_dim
-        keys, values = (as_bits(jnp.zeros(shape, self.model.dtype)) for _ in range(2))
-        return self._placed(Pool(keys.mT, values, jnp.int32(0)))
+        shape = shards, config.kv_heads, len(config.layers), pages
+        keys = as_bits(jnp.zeros((*shape, config.head_dim, PAGE), self.model.dtype))
+        values = as_bits(jnp.zeros((*shape, PAGE, config.head_dim), self.model.dtype))
+        return self._placed(Pool(keys, values, jnp.int32(0)))
 
     def grown(self, pool: Pool, pages: int) -> Pool:
         padding = [(0, 0)] * 3 + [(0, pages - pool.keys.shape[3])] + [(0, 0)] * 2

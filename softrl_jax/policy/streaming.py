@@ -16,10 +16,10 @@ from softrl_jax.policy.decoding import Decoding
 from softrl_jax.policy.distribution import Sampling
 from softrl_jax.policy.padding import bucket, doubled_to, round_up
 from softrl_jax.policy.schedule import Row, Schedule, pages_for, prefill_of
-from softrl_jax.runtime.mesh import Mesh, batch_sharding, batch_shards, to_devices, to_host
+from softrl_jax.runtime.mesh import Mesh, batch_sharding, batch_shards, to_devices, to_host, weight_shardings
 
-_FIRST_NEW_TOKENS = 256  # The pool holds these for each slot at first, so a long limit costs nothing until it is used.
-_FIRST_PROMPT_TOKENS = 128
+# The pool starts with these for each slot, and doubles. A CPU shares its memory, so it takes that only as rows grow.
+_FIRST_PROMPT_TOKENS, _CPU_FIRST_NEW_TOKENS = 128, 256
 _FEWEST_ENTRIES = 64  # Of a table.
 _FEWEST_SLOTS = 16  # With fewer, a step's time is that of reading the weights.
 # A CPU works on what its caches hold. An accelerator takes all readers at once, as each turn of a loop holds it up.
@@ -51,7 +51,8 @@ class Sizes(NamedTuple):
         if not budget.repays_a_program(slots * max_new_tokens // 4):
             fewer = set()
         tile, prefill_pages = (_CPU_TILE, _CPU_PREFILL_PAGES) if budget.on_cpu else (_TILE, _PREFILL_PAGES)
-        first_pages = slots * pages_for(min(max_new_tokens, _FIRST_NEW_TOKENS) + _FIRST_PROMPT_TOKENS)
+        first_new_tokens = min(max_new_tokens, _CPU_FIRST_NEW_TOKENS) if budget.on_cpu else max_new_tokens
+        first_pages = slots * pages_for(first_new_tokens + _FIRST_PROMPT_TOKENS)
         return cls(
             slots=(slots, *sorted((size for size in fewer if 0 < size < slots), reverse=True)),
             entries=doubled_to(pages_for(longest_prompt) + own_pages, _FEWEST_ENTRIES),
@@ -109,8 +110,12 @@ class Stream:
     def _large_enough(self, pool: Pool | None, used: int) -> Pool:
         pages = self.sizes.pool_pages(used)
         if pool is None:
-            return empty_pool(self.decoding, batch_shards(self.mesh), pages)
+            return self._committed(empty_pool(self.decoding, batch_shards(self.mesh), pages))
         return pool if pool.keys.shape[3] == pages else grown(self.decoding, pool, pages)
+
+    def _committed(self, pool: Pool) -> Pool:
+        """As the programs return it, or they would be compiled once more."""
+        return pool if self.mesh.size > 1 else jax.device_put(pool, weight_shardings(self.mesh, pool))
 
     def _decoded(self, pool: Pool, schedules: Sequence[Schedule]) -> tuple[Pool, np.ndarray, np.ndarray]:
         sizes, live = self.sizes, [len(schedule.live) for schedule in schedules]

@@ -104,9 +104,9 @@ def _advise_heap(advice: int) -> None:
     _libc().madvise(start, _libc().sbrk(0) - start, advice)
 
 
-def release_after_compiling(event: str, duration_secs: float, **details: str | int) -> None:
-    """A listener for JAX's events. A new program's scratch seldom fits the hole that an old one's left."""
-    if _is_tuned and event.endswith("backend_compile_duration") and duration_secs > 0.05:
+def release() -> None:
+    """Gives freed memory back, before work that could not use it: a checkpoint is written by other threads."""
+    if _is_tuned:
         _libc().malloc_trim(0)
 
 
@@ -116,6 +116,6 @@ def release_if_grown(usual: int | None) -> int | None:
         return None
     resident = int(Path("/proc/self/statm").read_text().split()[1])
     if usual and resident > _GROWTH * usual:
-        _libc().malloc_trim(0)
+        release()
         return None
     return usual or resident

@@ -63,7 +63,7 @@ class _Shared:
 
 @contextlib.contextmanager
 def _jax_tuned() -> Iterator[None]:
-    with _jax_imported(), _inline_dispatch(), _heap_released_after_compiling():
+    with _jax_imported(), _inline_dispatch():
         yield
 
 
@@ -103,18 +103,6 @@ def _inline_dispatch() -> contextlib.AbstractContextManager[None]:
     JAX reads this once, as its CPU backend starts.
     """
     return _jax_option("jax_cpu_enable_async_dispatch", default=True, value=False)
-
-
-@contextlib.contextmanager
-def _heap_released_after_compiling() -> Iterator[None]:
-    import jax
-
-    jax.monitoring.register_event_duration_secs_listener(heap.release_after_compiling)
-    try:
-        yield
-    finally:
-        with contextlib.suppress(AssertionError, ValueError):  # The host has cleared the listeners.
-            jax.monitoring.unregister_event_duration_listener(heap.release_after_compiling)
 
 
 class _CompilationCache:

@@ -13,7 +13,7 @@ from etils import epath
 
 from softrl_jax.errors import UserError
 from softrl_jax.models.decoder import Variables
-from softrl_jax.runtime import buckets
+from softrl_jax.runtime import buckets, heap
 from softrl_jax.runtime.hosts import on_first_host
 from softrl_jax.runtime.mesh import to_host
 from softrl_jax.training import unstacked
@@ -82,8 +82,12 @@ class Checkpoints:
     def save(self, step: int, state: State, memory: dict[str, Any]) -> None:
         # One string, or Orbax would store each of its values as an array.
         host = {"step": step, "json": json.dumps({"checksums": _checksums(state), "memory": memory, "stacked": True})}
+        heap.release()
+        context = ocp.Context()
+        context.array.saving.use_compression = False  # Trained weights and moments shrink by less than a tenth.
         try:
-            ocp.save_checkpointables(self.folder / str(step), {**_parts(state), "host": host}, overwrite=True)
+            with context:
+                ocp.save_checkpointables(self.folder / str(step), {**_parts(state), "host": host}, overwrite=True)
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
             raise NotSaved(f"could not save step {step} in {self.folder}; earlier checkpoints stay: {error}") from None
         on_first_host(self._delete_old)

@@ -11,7 +11,7 @@ import numpy as np
 from flax import struct
 
 from softrl_jax.data.examples import Example
-from softrl_jax.models.attention import PAD
+from softrl_jax.models.attention import PAD, Array
 from softrl_jax.models.decoder import Variables
 from softrl_jax.policy.bins import Pass, in_bins
 from softrl_jax.policy.chat import Reply
@@ -26,7 +26,7 @@ from softrl_jax.training.optimizer import Metrics, State
 from softrl_jax.training.passes import PassLoss, Term, Updater
 
 TRAINING = "grpo"
-Scored = Sequence[tuple[Pass, jax.Array | None]]  # Passes, with the log-probabilities that the reference gives them.
+Scored = Sequence[tuple[Pass, Array | None]]  # Passes, with the log-probabilities that the reference gives them.
 _log_probs = jax.jit(log_probs, static_argnums=0)
 _weigh = jax.jit(Learner.weigh)
 _rollout_metrics = jax.jit(rollout_metrics)

@@ -35,12 +35,10 @@ def test_the_full_size_steps_lower_for_pods_with_splash(tmp_path, chip, devices,
     accelerator = accelerators.NAMED[chip]
     parts = plan(config_for(tmp_path, **overrides), devices, accelerator, 2048).estimate()
     assert parts["kept"] + max(parts["update"], parts["sampling"]) < accelerator.memory
-    # Four layers hold each kind of layer that the model has.
-    for stage, name, _, traced in plan(
-        config_for(tmp_path, layers=4, **overrides), devices, accelerator, 2048
-    ).lowered():
+    # Eight layers are enough for a loop over them, with each kind of layer that the model has.
+    for stage, _, _, traced in plan(config_for(tmp_path, layers=8, **overrides), devices, accelerator, 2048).lowered():
         text = traced.lower(lowering_platforms=("tpu",)).as_text()
-        assert f"num_partitions = {devices}" in text and ("splash" in text) == (not name.endswith("decoding"))
+        assert f"num_partitions = {devices}" in text and ("splash" in text) == (stage == "update")
         if stage == "update":
             weights = [leaf for leaf in jax.tree.leaves(traced.args_info[0][1]) if math.prod(leaf.shape) > 10**6]
             assert sum(math.prod(leaf.shape) for leaf in weights) > 1.9e9

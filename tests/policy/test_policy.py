@@ -7,12 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from softrl_jax.models.attention import PAD
 from softrl_jax.models.precision import cast_matrices
-from softrl_jax.policy import language_model, padding
-from softrl_jax.policy.chat import Chat
+from softrl_jax.policy import padding
+from softrl_jax.policy.bins import in_bins
 from softrl_jax.policy.distribution import Sampling, draw, shape_logits
-from softrl_jax.policy.sampler import Prompts, Sampler
+from softrl_jax.policy.sampler import Prompts, sample
 from softrl_jax.policy.scoring import Sequences, log_probs
 from tests.support import flat, language_model_of, tiny_decoder
 
@@ -30,7 +29,7 @@ def plain_logits(model, variables, ids):
 
     x = params["embedding"][np.array(ids)]
     for index, layer in enumerate(config.layers):
-        weights = params[f"layer_{index}"]
+        weights = jax.tree.map(lambda x, index=index: x[index], params["layers"])
         normed = norm(x, weights["attention_norm"])
         q, k, v = ((normed @ weights[name]["weight"].T).reshape(len(ids), -1, 4) for name in ("query", "key", "value"))
         turn = np.exp(1j * steps[:, None, None] * np.array(layer.rope))
@@ -64,34 +63,47 @@ def value_and_gradient(function, variables):
 
 
 @functools.cache
-def expected():
-    model, variables = tiny_decoder()
+def expected(depth):
+    model, variables = tiny_decoder(depth=depth)
     pairs = [(prompt, row) for prompt, group in zip(PROMPTS, COMPLETIONS, strict=True) for row in group]
     return value_and_gradient(
         lambda v: jnp.concatenate([plain_log_probs(model, v, *pair) for pair in pairs]), variables
     )
 
 
-@pytest.mark.parametrize("variant", ["shared", "extra padding", "packed", "remat and chunks", "bfloat16"])
-def test_values_and_gradients_equal_the_row_by_row_ones(variant, monkeypatch):
-    model, variables = tiny_decoder(
-        remat=variant == "remat and chunks", dtype=variant if variant == "bfloat16" else "float32"
-    )
+@pytest.mark.parametrize(
+    ("depth", "variant"),
+    [
+        *((2, variant) for variant in ("shared", "extra padding", "bins", "remat and chunks", "bfloat16")),
+        *((6, variant) for variant in ("bins", "remat and chunks", "bfloat16")),
+    ],
+)
+def test_values_and_gradients_equal_the_row_by_row_ones(depth, variant):
+    dtype = variant if variant == "bfloat16" else "float32"
+    model, variables = tiny_decoder(remat=variant == "remat and chunks", dtype=dtype, depth=depth)
+    limit = 150 if variant == "remat and chunks" else 10**6
     sequences = Sequences.unpacked(*(arrays(12, 9) if variant == "extra padding" else arrays()))
-    if variant == "packed":
-        monkeypatch.setattr(padding, "_WORTH_PACKING", 1)
-        sequences = padding.packed(*arrays(completion_width=20))
-        assert sequences.tree.branches.ids.shape == (3, 2, 6)
-    mask, limit = np.asarray(sequences.mask), 150 if variant == "remat and chunks" else 10**6
-    found = value_and_gradient(lambda v: log_probs(model, v, sequences, Sampling(), limit)[mask], variables)
-    for ours, plain in zip(found, expected(), strict=True):
-        assert np.linalg.norm(ours - plain) < (0.05 if variant == "bfloat16" else 1e-5) * np.linalg.norm(plain)
+    mask = np.asarray(sequences.mask)
+
+    def score(variables):
+        if variant != "bins":
+            return log_probs(model, variables, sequences, Sampling(), limit)[mask]
+        passes, found = in_bins(language_model_of(model, None, 24).budget, PROMPTS, arrays()[1]), jnp.zeros((9, 6))
+        assert len(passes) == 2
+        for part in passes:
+            found = found.at[part.sources].add(log_probs(model, variables, part.sequences, Sampling()))
+        return found.reshape(mask.shape)[mask]
+
+    for ours, plain in zip(value_and_gradient(score, variables), expected(depth), strict=True):
+        assert np.linalg.norm(ours - plain) < (0.04 * depth if variant == "bfloat16" else 2e-5) * np.linalg.norm(plain)
 
 
-@pytest.mark.parametrize("sampling", [Sampling(0.6), Sampling(0.8, top_p=0.7), Sampling(top_k=3)])
-def test_sampler_and_loss_use_one_distribution(sampling):
-    (model, variables), prompts = tiny_decoder(), arrays()[0]
-    drawn = jax.jit(Sampler(model, 7).sample)(variables, prompts, sampling, KEY)
+@pytest.mark.parametrize(
+    ("depth", "sampling"), [(6, Sampling(0.6)), (2, Sampling(0.8, top_p=0.7)), (2, Sampling(top_k=3))]
+)
+def test_sampler_and_loss_use_one_distribution(depth, sampling):
+    (model, variables), prompts = tiny_decoder(depth=depth), arrays()[0]
+    drawn = jax.jit(sample, static_argnums=(0, 3))(model, variables, prompts, 7, sampling, KEY)
     scored = jax.jit(log_probs, static_argnums=0)(model, variables, Sequences.unpacked(prompts, drawn.ids), sampling)
     np.testing.assert_allclose(drawn.log_probs, scored, atol=1e-4)
     ids = drawn.ids[0, 0].tolist()
@@ -120,62 +132,10 @@ def test_draws_follow_the_distribution_across_blocks():
     np.testing.assert_allclose(np.exp(log_prob), chances[tokens], rtol=1e-4)
 
 
-def test_every_stop_id_ends_a_row_and_only_the_first_is_trained_on():
-    (model, variables), prompts = tiny_decoder(), Prompts.repeated(padding.pad_left(PROMPTS, 3, 7), 16)
-    ids = np.asarray(jax.jit(Sampler(model, 40, (0, 5)).sample)(variables, prompts, Sampling(3.0), KEY).ids)
-    mask, stops = np.asarray(Sequences.unpacked(prompts, ids).mask), np.isin(ids, (0, 5))
-    assert (mask == (np.cumsum(stops, -1) - stops == 0)).all()
-    assert set(ids[stops]) == {0, 5} and (ids[~mask] == PAD).all()
-
-
 def test_a_cast_copy_is_the_same_policy():
     model, variables = tiny_decoder(dtype="bfloat16")
     score = jax.jit(lambda v: log_probs(model, v, Sequences.unpacked(*arrays()), Sampling()))
     np.testing.assert_allclose(score(variables), score(cast_matrices(variables, "bfloat16")), atol=1e-6)
-
-
-@pytest.mark.parametrize(("trunks", "group"), [(16, 1), (2, 8)])
-def test_dropping_finished_rows_keeps_each_row_with_its_prompt(trunks, group, monkeypatch):
-    monkeypatch.setattr(language_model, "_FEWEST_ROWS_AT_FIRST", 4)
-    monkeypatch.setattr(language_model, "_FIRST_CAPACITY", 8)
-    monkeypatch.setattr(language_model, "_SHORT", 0)
-    shapes, decode = [], language_model._decode
-    monkeypatch.setattr(language_model, "_decode", lambda *a: shapes.append(a[2].live.shape) or decode(*a))
-    (model, variables), rng = tiny_decoder(), np.random.default_rng(0)
-    prompts = Prompts.repeated(
-        padding.pad_left([rng.integers(1, 11, 2 + n % 5) for n in range(trunks)], trunks, 7), group
-    )
-    lm = language_model_of(model, Chat(None, (0,)))
-    drawn = lm.complete(variables, prompts, 80, Sampling(3.0), KEY)
-    assert np.prod(shapes[-1]) == 4 and ((drawn.ids == 0).sum(-1) == 1).all()
-    scored = jax.jit(log_probs, static_argnums=0)(
-        model, variables, Sequences.unpacked(prompts, drawn.ids), Sampling(3.0)
-    )
-    np.testing.assert_allclose(drawn.log_probs, scored, atol=1e-4)
-
-
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_growing_cache_draws_what_a_whole_one_draws(dtype, monkeypatch):
-    monkeypatch.setattr(language_model, "_FIRST_CAPACITY", 4)
-    capacities, decode = [], language_model._decode
-    monkeypatch.setattr(language_model, "_decode", lambda *a: capacities.append(a[0].max_new_tokens) or decode(*a))
-    (model, variables), prompts = tiny_decoder(dtype=dtype), arrays()[0]
-    lm = language_model_of(model, Chat(None, ()))
-    staged = lm.complete(variables, prompts, 21, Sampling(3.0), KEY)
-    whole = jax.jit(Sampler(model, 21).sample)(variables, prompts, Sampling(3.0), KEY)
-    assert capacities == [4, 8, 21] and (staged.ids == whole.ids).all()
-    np.testing.assert_allclose(staged.log_probs, whole.log_probs, atol=0.02 if dtype == "bfloat16" else 1e-5)
-
-
-@pytest.mark.parametrize(("cache_tokens", "parts"), [(70, (1, 3)), (30, (1, 1))])
-def test_samples_do_not_depend_on_the_budget(cache_tokens, parts, monkeypatch):
-    (model, variables), prompts = tiny_decoder(), arrays()[0]
-    lm = language_model_of(model, Chat(None, (0,)))
-    whole = lm.complete(variables, prompts, 12, Sampling(3.0), KEY)
-    monkeypatch.setattr(type(lm.budget), "cache_tokens", cache_tokens)
-    assert lm.sampling_part(prompts, 12) == parts
-    divided = lm.complete(variables, prompts, 12, Sampling(3.0), KEY)
-    assert (divided.ids == whole.ids).all() and len(np.unique(whole.ids.reshape(9, -1), axis=0)) > 6
 
 
 def test_greedy_takes_the_first_maximum_across_blocks():

@@ -31,14 +31,12 @@ def play(scene, folder, **variables):
 
 def host_state():
     import jax
-    from jax._src.monitoring import get_event_duration_listeners
 
     loggers = map(logging.getLogger, ("", "softrl_jax", "absl"))
     return {
         "environment": dict(os.environ),
         "logging": [(logger.level, logger.propagate, list(logger.handlers)) for logger in loggers],
         "options": [jax.config.values[name] for name in OPTIONS],
-        "listeners": get_event_duration_listeners(),
     }
 
 
@@ -105,7 +103,7 @@ def a_host_with_its_own_settings(folder):
     jax.config.update("jax_compilation_cache_dir", str(folder / "host"))
     found = host_state()
     with process.settings(cache_dir=str(folder / "ours")):
-        assert host_state() | {"listeners": found["listeners"]} == found
+        assert host_state() == found
         assert heap.release_if_grown(None) is None
         logging.getLogger("softrl_jax").warning("below its level")
         logging.getLogger("softrl_jax").error("ours")

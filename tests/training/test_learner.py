@@ -11,7 +11,7 @@ from softrl_jax.models import lora
 from softrl_jax.models.attention import PAD
 from softrl_jax.models.precision import snapshot
 from softrl_jax.objectives.grpo import Grpo
-from softrl_jax.policy import padding
+from softrl_jax.policy.bins import in_bins
 from softrl_jax.policy.chat import Chat, Reply
 from softrl_jax.policy.distribution import Sampling
 from softrl_jax.policy.sampler import Completions, Prompts
@@ -19,7 +19,7 @@ from softrl_jax.policy.scoring import Sequences
 from softrl_jax.runtime.mesh import build_sharded, make_mesh
 from softrl_jax.training.learner import Fixed, Learner, Rollouts
 from softrl_jax.training.optimizer import Optimizer, summed_gradients
-from softrl_jax.training.passes import PackedGroups, Updater, in_passes
+from softrl_jax.training.passes import Updater
 from softrl_jax.training.text_steps import GroupSampler, Rewarded, TextStep, grpo_term
 from tests.support import flat, language_model_of, tiny_decoder
 
@@ -42,30 +42,55 @@ def test_micro_batches_of_uneven_lengths_give_one_gradient():
 
 
 @pytest.mark.parametrize("average", ["token", "sequence"])
-def test_the_update_does_not_depend_on_the_token_budget(average, monkeypatch):
-    monkeypatch.setattr(padding, "_WORTH_PACKING", 1)
+def test_the_update_does_not_depend_on_the_token_budget(average):
     (model, variables), rng = tiny_decoder(), np.random.default_rng(0)
     ids = np.where(np.arange(6) < rng.integers(1, 7, (3, 5, 1)), rng.integers(11, size=(3, 5, 6)), PAD)
     prompts, rewards = (
-        Prompts.repeated(rng.integers(11, size=(3, 5)), 5),
+        rng.integers(11, size=(3, 5)).tolist(),
         np.where(np.eye(3, 5), np.nan, rng.random((3, 5))),
     )
     learner = Learner(model, 6, Optimizer(0.1), Grpo(beta=0.1, average=average), Sampling())
     completions, reference = Completions(ids, np.zeros(ids.shape, np.float32)), -rng.random(ids.shape, np.float32)
 
-    def first_moments(budget):
-        lm, groups = language_model_of(model, None, budget), PackedGroups.of(prompts, ids, budget)
-        term = grpo_term(learner, groups, completions, rewards, groups.arranged(reference))
-        state = build_sharded(lm.mesh, learner.optimizer.init, variables)
-        state, metrics = Updater(lm, learner.optimizer, {}, state)(state, [term], 0)
-        passes = len(in_passes(lm, term.batch, term.trunk_tokens))
-        return (passes, groups.sources.shape), np.append(
-            flat(state.optimizer[0].mu), [metrics[x] for x in sorted(metrics)]
-        )
+    def in_passes_of(budget):
+        lm = language_model_of(model, None, budget)
+        scored = [(part, part.arranged(reference)) for part in in_bins(lm.budget, prompts, ids)]
+        moments, metrics = first_moments(lm, learner, variables, prompts, completions, rewards, scored)
+        return len(scored), np.append(moments, [metrics[name] for name in sorted(metrics)])
 
-    (one, whole), (two, by_group), (nine, by_rows) = map(first_moments, (1000, 70, 16))
-    assert (one, two, nine) == ((1, (3, 5)), (2, (3, 5)), (9, (9, 2))) and np.abs(whole[:-9]).max() > 1e-3
-    np.testing.assert_allclose([by_group, by_rows], [whole, whole], atol=1e-5)
+    (one, whole), (several, divided) = map(in_passes_of, (1000, 22))
+    assert (one, several) == (1, 4) and np.abs(whole[:-9]).max() > 1e-3
+    np.testing.assert_allclose(divided, whole, atol=1e-5)
+
+
+def first_moments(lm, learner, variables, *arguments):
+    """They are a tenth of the gradient."""
+    state = build_sharded(lm.mesh, learner.optimizer.init, variables)
+    state, metrics = Updater(lm, learner.optimizer, {}, state)(state, [grpo_term(lm, learner, *arguments)], 0)
+    return flat(state.optimizer[0].mu), metrics
+
+
+def test_completions_with_no_advantage_are_left_out_and_the_gradient_stays():
+    (model, variables), rng = tiny_decoder(), np.random.default_rng(0)
+    ids = np.where(np.arange(6) < rng.integers(1, 7, (3, 3, 1)), rng.integers(11, size=(3, 3, 6)), PAD)
+    lm, learner = language_model_of(model, None), Learner(model, 6, Optimizer(0.1), Grpo(), Sampling())
+    prompts, completions = rng.integers(11, size=(3, 5)).tolist(), Completions(ids, np.zeros(ids.shape, np.float32))
+    rewards = np.array([[1, 1, 1], [0, 1, 2], [np.nan, 0, 5]])
+
+    def tokens(learner):
+        return grpo_term(lm, learner, prompts, completions, rewards).passes[0].sequences.mask.sum()
+
+    lengths = (ids != PAD).sum(-1)
+    assert tokens(learner) == lengths[1, [0, 2]].sum() + lengths[2, 1:].sum()
+    assert tokens(learner.replace(grpo=Grpo(entropy_coef=0.1))) == lengths.sum()
+    assert tokens(learner.replace(policy_loss=lambda *_: 0)) == lengths.sum()
+    everything = [(part, None) for part in in_bins(lm.budget, prompts, ids)]
+    whole, _ = first_moments(lm, learner, variables, prompts, completions, rewards, everything)
+    np.testing.assert_allclose(
+        first_moments(lm, learner, variables, prompts, completions, rewards)[0], whole, atol=1e-7
+    )
+    moments, metrics = first_moments(lm, learner, variables, prompts, completions, np.ones((3, 3)))
+    assert np.abs(whole).max() > 1e-3 and not moments.any() and metrics == {"loss": 0, "grad_norm": 0}
 
 
 def test_entropy_and_kl_are_means_over_tokens_however_the_loss_averages():
@@ -138,5 +163,5 @@ def test_a_uniform_model_differs_across_rows_and_steps_and_compiles_once(caplog)
     with jax.log_compiles():
         seen, _ = steps(model, {}, jax.tree.map(np.zeros_like, variables), 3, threes, learning_rate=0.0)
     assert len(np.unique(np.reshape(seen, (-1, 4)), axis=0)) == 3 * 4 * 8
-    for program in ("update_in_one_pass", "decode", "prefill", "log_probs"):
+    for program in ("gradient", "apply", "decode", "prefill", "log_probs"):
         assert caplog.text.count(f"Compiling jit({program})") == 1

@@ -4,15 +4,34 @@ import json
 import runpy
 import shutil
 
+import jax
 import numpy as np
 import pytest
 from flax.traverse_util import flatten_dict
 
 from softrl_jax import UserError
+from softrl_jax.policy import decoding, streaming
 from softrl_jax.recipes import puzzle_config, settings, text_config
 from softrl_jax.training import migrations
 from softrl_jax.training.identity import stored_record
 from tests.support import ROOT, flags_of, rows_of, series
+
+
+@pytest.fixture
+def draws_of_that_version(monkeypatch):
+    """It took each row's noise from one array for the whole batch. With its samples, its figures must follow."""
+
+    def draw_by_row(key, rows, drawn, logits, sampling):
+        def of_row(row, count, logits):
+            log_probs = jax.nn.log_softmax(logits / sampling.temperature)
+            noise = jax.random.gumbel(jax.random.split(jax.random.fold_in(key, count))[1], (256, len(logits)))[row]
+            token = (log_probs if sampling.greedy else log_probs + noise).argmax()
+            return token, log_probs[token]
+
+        return jax.vmap(jax.vmap(of_row))(rows, drawn, logits)
+
+    monkeypatch.setattr(decoding, "draw_by_row", draw_by_row)
+    monkeypatch.setattr(streaming, "decode", jax.jit(lambda *a: decoding.Decoding.decode(*a), static_argnums=0))
 
 
 def assert_continued(fixture, names):
@@ -34,7 +53,7 @@ def test_a_zebra_run_opens_and_resumes(command, tmp_path):
     assert series(folder, "grpo", "step") == [0, 20, 40]
 
 
-def test_a_train_run_goes_on_as_it_would_have(tmp_path, monkeypatch):
+def test_a_train_run_goes_on_as_it_would_have(tmp_path, monkeypatch, draws_of_that_version):
     fixture = shutil.copytree(ROOT / "tests/format_1_train", tmp_path / "fixture")
     monkeypatch.chdir(fixture)
     script, stored = runpy.run_path("call.py"), json.loads((fixture / "run/results.json").read_text())
@@ -47,7 +66,7 @@ def test_a_train_run_goes_on_as_it_would_have(tmp_path, monkeypatch):
     assert (fixture / "run/model/notes.txt").exists() and stored_record("run")["started_in"] == 1
 
 
-def test_a_soft_sverl_run_goes_on_as_it_would_have_and_keeps_its_defaults(command, tmp_path):
+def test_a_soft_sverl_run_goes_on_as_it_would_have_and_keeps_its_defaults(command, tmp_path, draws_of_that_version):
     fixture = shutil.copytree(ROOT / "tests/format_1_sverl", tmp_path / "fixture")
     flags, stored = (json.loads((fixture / name).read_text()) for name in ("flags.json", "run/results.json"))
     assert command("export", f"--workdir={fixture}/run") is None
