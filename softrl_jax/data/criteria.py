@@ -43,6 +43,7 @@ def entry_item(fields: dict[Any, Any], where: str) -> Item:
 class _PlainNames(NamedTuple):
     text: str
     weight: str
+    has_kind: bool
 
 
 @functools.lru_cache(maxsize=256)

@@ -41,11 +41,10 @@ class Cache(NamedTuple):
     branch_keys: jax.Array  # [B, H, G, T, D]
     branch_values: jax.Array
 
-    def extended(self, tokens: int) -> "Cache":
-        """With space for that many more in each branch."""
-        padding = [(0, 0)] * (self.branch_keys.ndim - 2) + [(0, tokens), (0, 0)]
-        keys, values = jnp.pad(self.branch_keys, padding), jnp.pad(self.branch_values, padding)
-        return self._replace(branch_keys=keys, branch_values=values)
+    def with_empty_branches(self, rows: int, tokens: int) -> "Cache":
+        *leading, _, channels = self.trunk_keys.shape
+        empty = jnp.zeros((*leading, rows, tokens, channels), self.trunk_keys.dtype)
+        return self._replace(branch_keys=empty, branch_values=empty)
 
 
 class Tree(NamedTuple):
@@ -101,6 +100,27 @@ class Tree(NamedTuple):
             trunk_out = _weighted([_row_scores(trunk_q, trunk_k, _visible(trunk, trunk, window))], [trunk_v])
             out = jnp.concatenate([_tokens_first(trunk_out), out], 1)
         return out, stored
+
+
+class Forks(NamedTuple):
+    """A tree's branches alone. The keys and values of its trunks are given, as the caches."""
+
+    trunk: Span
+    branches: Span
+
+    def flat(self) -> Span:
+        return Span(*(x.reshape(len(x), -1) for x in self.branches))
+
+    def branch_part(self, x: jax.Array) -> jax.Array:
+        return x
+
+    def attend(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, cache: Cache, window: Reach, with_trunk: bool
+    ) -> tuple[jax.Array, Cache]:
+        """As `Tree.attend`, with N = G·T."""
+        q, k, v = (_heads_first(x, self.branches.ids.shape[1]) for x in (q, k, v))
+        cache = cache._replace(branch_keys=k, branch_values=v)
+        return _attend_branches(q, cache, self.branches, self.trunk, self.branches, window), cache
 
 
 class Step(NamedTuple):

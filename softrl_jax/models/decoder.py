@@ -70,14 +70,15 @@ class Decoder(nn.Module):
             block = Block(config, self.dtype, attend, last=False, parent=None)
             keys = jnp.stack([self.make_rng("params") for _ in config.layers])
             self.put_variable("params", LAYERS, jax.vmap(block.init, (0, None))(keys, inputs(x, 0, None))["params"])
-        weights = {
+        weights: Variables = {
             name: self.get_variable(name, LAYERS) for name in ("params", "lora") if self.has_variable(name, LAYERS)
         }
         kinds = np.array([config.kinds.index(layer) for layer in config.layers], np.int32)
         # A pool is one array for all the layers, so it is carried through them. Other caches are a layer's own.
         pool, own = (caches, None) if isinstance(caches, Pool) else (None, caches)
-        (x, pool), own = layers.over_layers(run, (x, pool), (weights, kinds), own, self.remat, self.platform)
-        if not layers.is_shallow(len(kinds)):
+        unrolled = layers.is_shallow(len(kinds)) and not pool
+        (x, pool), own = layers.over_layers(run, (x, pool), (weights, kinds), own, unrolled, self.remat, self.platform)
+        if not unrolled:
             x = layout.branch_part(x)
         return x, pool.rewound() if pool else own
 

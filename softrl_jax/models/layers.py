@@ -34,7 +34,7 @@ def _named_bits(x: jax.Array) -> jax.Array:
 
 # Bits have no derivative, so the first is given here. Take higher ones in float32.
 _kept_as_bits = jax.custom_jvp(_named_bits)
-_kept_as_bits.defjvp(lambda primals, tangents: (_named_bits(*primals), *tangents))
+_kept_as_bits.defjvp(lambda primals, tangents: (_named_bits(*primals), tangents[0]))
 
 
 def sliceable(stacked: Any, platform: str) -> Any:
@@ -43,15 +43,22 @@ def sliceable(stacked: Any, platform: str) -> Any:
 
 
 def over_layers(
-    run: Callable[..., tuple[Carry, Any]], carry: Carry, layers: Any, caches: Any, remat: bool, platform: str
+    run: Callable[..., tuple[Carry, Any]],
+    carry: Carry,
+    layers: Any,
+    caches: Any,
+    unrolled: bool,
+    remat: bool,
+    platform: str,
 ) -> tuple[Carry, Any]:
     """carry, cache = run(carry, layer, cache, last), for each layer in turn.
 
     Args:
-        run: `last` is true only in a shallow model.
+        run: `last` is true only when unrolled.
         carry: What one layer hands to the next.
         layers: Arrays with a first axis of layers. Those in bfloat16 may be given as raw bits.
-        caches: None, or what an earlier call returned: a list for a shallow model, and stacked arrays for a deep one.
+        caches: None, or what an earlier call returned: a list when unrolled, and otherwise stacked arrays.
+        unrolled: Whether each layer is compiled by itself.
         remat: Whether the backward pass keeps nothing but each layer's input.
         platform: What the program is lowered for.
     """
@@ -60,11 +67,11 @@ def over_layers(
     def step(carry: Carry, inputs: Any, last: bool = False) -> tuple[Carry, Any]:
         return run(carry, *jax.tree.map(from_bits, inputs), last)
 
-    if is_shallow(count):
+    if unrolled:
         found, (leaves, structure) = [], jax.tree.flatten(layers)
         for index, own in enumerate(zip(*map(_unstacked, leaves), strict=True)):
             this_step = functools.partial(step, last=index == count - 1)
-            inputs = structure.unflatten(own), caches[index] if caches else None
+            inputs = jax.tree.unflatten(structure, own), caches[index] if caches else None
             carry, cache = (jax.checkpoint(this_step) if remat else this_step)(carry, inputs)
             found.append(cache)
         return carry, found

@@ -39,7 +39,8 @@ class Pool(NamedTuple):
             return keys, values.at[self.layer, pages, offsets].set(as_bits(v), mode="promise_in_bounds")
 
         write_all = jax.vmap(jax.vmap(write, (0, 0, 1, 1, None, None)))
-        return Pool(*write_all(self.keys, self.values, k, v, pages, offsets), self.layer)
+        keys, values = write_all(self.keys, self.values, k, v, pages, offsets)
+        return Pool(keys, values, self.layer)
 
     def read(self, pages: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Keys [S, H, readers, D, count · PAGE] and values [..., count · PAGE, D], of pages [S, readers, count]."""
@@ -135,7 +136,7 @@ def _read(q: jax.Array, positions: jax.Array, tables: Tables, pool: Pool, window
         return x.reshape(shards, -1, at_once, *x.shape[2:]).swapaxes(0, 1)
 
     inputs = jax.tree.map(in_tiles, (q, positions, tables))
-    sums = jax.lax.map(lambda some: _read_some(*some, pool, window, tile.pages), inputs)
+    sums = jax.lax.map(lambda some: _read_some(some[0], some[1], some[2], pool, window, tile.pages), inputs)
     return _Sums(*(jax.lax.collapse(x.swapaxes(0, 1), 1, 4) for x in sums))
 
 

@@ -90,7 +90,8 @@ class Pass(NamedTuple):
 def in_bins(budget: Budget, prompts: Sequence[Ids], completions: np.ndarray, least_passes: int = 1) -> list[Pass]:
     """Passes over completions [groups, group size, limit], padded on the right. One that is all PAD is left out."""
     lengths, shards = (completions != PAD).sum(-1), batch_shards(budget.mesh)
-    shapes = Shapes(budget, *completions.shape, int(lengths.max()), shards * least_passes)
+    groups, group_size, limit = completions.shape
+    shapes = Shapes(budget, groups, group_size, limit, int(lengths.max()), shards * least_passes)
     # A bin's trunks are as wide as its first prompt needs, so the long prompts go together.
     longest_first = sorted(np.flatnonzero(lengths.any(-1)).tolist(), key=lambda group: -len(prompts[group]))
     left = {group: _branches(lengths[group].tolist()) for group in longest_first}

@@ -56,14 +56,14 @@ def draw(key: jax.Array, logits: jax.Array, sampling: Sampling) -> tuple[jax.Arr
 
 
 def draw_by_row(
-    key: jax.Array, rows: ArrayLike, drawn: jax.Array, logits: jax.Array, sampling: Sampling
+    key: jax.Array, rows: ArrayLike, drawn: ArrayLike, logits: jax.Array, sampling: Sampling
 ) -> tuple[jax.Array, jax.Array]:
     """`draw` for logits [S, N, V], keyed by each row's number and count of tokens [S, N], and so not by its slot."""
 
     def of_row(row: jax.Array, count: jax.Array, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
         return draw(jax.random.fold_in(jax.random.fold_in(key, row), count), logits, sampling)
 
-    return jax.vmap(jax.vmap(of_row))(jnp.asarray(rows), drawn, logits)
+    return jax.vmap(jax.vmap(of_row))(jnp.asarray(rows), jnp.asarray(drawn), logits)
 
 
 def _in_blocks(values: jax.Array) -> jax.Array:

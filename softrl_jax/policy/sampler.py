@@ -55,43 +55,52 @@ class Completions(NamedTuple, Generic[HostOrDevice]):
 
 
 class _Progress(NamedTuple):
-    """Of the tokens `drawn` so far, the caches hold all but the newest."""
-
     completions: Completions[jax.Array]
+    tokens: jax.Array  # [B, G]: the next input.
     caches: Caches
     drawn: jax.Array
 
 
+def trunk_caches(model: Decoder, variables: Variables, prompts: Prompts) -> Caches:
+    return model.hidden(variables, Tree.from_ids(prompts.trunk, prompts.stems[:, :1]))[1]
+
+
 def sample(
-    model: Decoder, variables: Variables, prompts: Prompts, new_tokens: int, sampling: Sampling, key: jax.Array
+    model: Decoder,
+    variables: Variables,
+    prompts: Prompts,
+    new_tokens: int,
+    sampling: Sampling,
+    key: jax.Array,
+    caches: Caches = None,
 ) -> Completions[jax.Array]:
-    """Exactly `new_tokens` a row. Sharded weights are gathered here, once, and not for every token."""
+    """Exactly `new_tokens` a row. The prompts are `Prompts.repeated`, and any `caches` their `trunk_caches`."""
+    shape = *prompts.stems.shape[:2], new_tokens
+    # Slots not yet written lie in the future, so causality alone hides them.
+    trunk, branches = Tree.from_ids(prompts.trunk, jnp.zeros(shape, jnp.int32))
+    caches = caches or trunk_caches(model, variables, prompts)
+    caches = jax.tree.map(
+        lambda cache: cache.with_empty_branches(*shape[1:]), caches, is_leaf=lambda node: isinstance(node, Cache)
+    )
     variables = cast_matrices(variables, model.dtype)
-    if isinstance(sharding := model.activation_sharding, NamedSharding):
+    if isinstance(sharding := model.activation_sharding, NamedSharding):  # Gathered once, and not for every token.
         layout = jax.tree.map(_without_fsdp, weight_shardings(sharding.mesh, variables))
         variables = jax.lax.with_sharding_constraint(variables, layout)
     variables = model.for_decoding(variables)
-    *shape, stem = prompts.stems.shape
-    tree = Tree.from_ids(prompts.trunk, prompts.stems)
-    # Slots not yet written lie in the future, so causality alone hides them.
-    branches = Tree.from_ids(prompts.trunk, jnp.pad(prompts.stems, [(0, 0), (0, 0), (0, new_tokens)])).branches
-
-    def with_next(state: _Progress, hidden: jax.Array) -> _Progress:
-        drawn = draw(jax.random.fold_in(key, state.drawn), model.logits(variables, hidden), sampling)
-        written = (so_far.at[..., state.drawn].set(new) for so_far, new in zip(state.completions, drawn, strict=True))
-        return _Progress(Completions(*written), state.caches, state.drawn + 1)
 
     def step(state: _Progress) -> _Progress:
-        slot = stem + state.drawn - 1
-        token = Span(*(jax.lax.dynamic_slice_in_dim(x, slot, 1, -1) for x in branches))
-        token = token._replace(ids=jax.lax.dynamic_slice_in_dim(state.completions.ids, state.drawn - 1, 1, -1))
-        hidden, caches = model.hidden(variables, Step(token, tree.trunk, branches, slot), state.caches)
-        return with_next(state._replace(caches=caches), hidden)
+        token = Span(*(jax.lax.dynamic_slice_in_dim(x, state.drawn, 1, -1) for x in branches))
+        layout = Step(token._replace(ids=state.tokens[..., None]), trunk, branches, state.drawn)
+        hidden, caches = model.hidden(variables, layout, state.caches)
+        tokens, log_probs = draw(jax.random.fold_in(key, state.drawn), model.logits(variables, hidden), sampling)
+        completions = Completions(
+            state.completions.ids.at[..., state.drawn].set(tokens),
+            state.completions.log_probs.at[..., state.drawn].set(log_probs),
+        )
+        return _Progress(completions, tokens, caches, state.drawn + 1)
 
-    hidden, caches = model.hidden(variables, tree)
-    caches = jax.tree.map(lambda cache: cache.extended(new_tokens), caches, is_leaf=lambda x: isinstance(x, Cache))
-    empty = Completions(jnp.zeros((*shape, new_tokens), jnp.int32), jnp.zeros((*shape, new_tokens)))
-    first = with_next(_Progress(empty, caches, jnp.int32(0)), hidden[:, stem - 1 :: stem])
+    empty = Completions(jnp.zeros(shape, jnp.int32), jnp.zeros(shape))
+    first = _Progress(empty, jnp.asarray(prompts.stems[..., 0], jnp.int32), caches, jnp.int32(0))
     return workarounds.while_loop(lambda state: state.drawn < new_tokens, step, first).completions
 
 

@@ -9,21 +9,52 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
-from softrl_jax.models.attention import PAD, Array, Packed, Tree
+from softrl_jax.models.attention import PAD, Array, Forks, Packed, Tree
 from softrl_jax.models.config import ModelConfig
-from softrl_jax.models.decoder import Decoder, Variables
+from softrl_jax.models.decoder import Caches, Decoder, Variables
+from softrl_jax.models.fused.switch import Attention
+from softrl_jax.models.layers import is_shallow
 from softrl_jax.policy.distribution import Sampling, log_prob, shape_logits
-from softrl_jax.policy.sampler import Prompts
+from softrl_jax.policy.sampler import Prompts, trunk_caches
 
 _LEAST_LOGITS = 2**24  # 64 MB.
+
+
+class FirstPass(NamedTuple):
+    """A pass over trunks that serves both the sampler and the gradient."""
+
+    caches: Caches
+    pull_back: Callable[[Caches], tuple[Variables]]
+
+    @classmethod
+    def over(cls, model: Decoder, variables: Variables, prompts: Prompts, new_tokens: int) -> "FirstPass | None":
+        """None where it cannot be shared: the caches of a scan carry no gradient, and a kernel takes whole trees."""
+        sizes = prompts.trunk.shape[1], prompts.stems.shape[1], new_tokens, model.config.head_dim
+        form = Attention(model.attention, model.platform).form(*sizes, model.dtype)
+        if form != "plain" or not is_shallow(len(model.config.layers)):
+            return None
+        return cls(*jax.vjp(lambda weights: trunk_caches(model, weights, prompts), variables))
+
+
+@jax.custom_vjp
+def _resumed(variables: Variables, first_pass: FirstPass) -> Caches:
+    """Its caches, as the function of the variables that they are."""
+    return first_pass.caches
+
+
+_resumed.defvjp(
+    lambda variables, first_pass: (first_pass.caches, first_pass.pull_back),
+    lambda pull_back, cotangent: (*pull_back(cotangent), None),
+)
 
 
 class Sequences(NamedTuple):
     """Completions [B, G, T], laid out for one pass of the model."""
 
-    layout: Tree | Packed
+    layout: Tree | Forks | Packed
     targets: Array  # [B, N], or [shards, N] if packed: the token after each of the N that the model returns.
     slots: Array  # [B, G, T]: where each completion token is in `targets`, or PAD.
+    first_pass: FirstPass | None = None  # Over the trunks, where the layout is `Forks`.
 
     @classmethod
     def unpacked(cls, prompts: Prompts, completions: Array) -> "Sequences":
@@ -31,6 +62,11 @@ class Sequences(NamedTuple):
         tree = Tree.from_ids(prompts.trunk, jnp.concatenate([prompts.stems, completions[..., :-1]], -1))
         slots = jnp.arange(completions[0].size).reshape(completions.shape[1:])
         return cls(tree, completions.reshape(len(completions), -1), jnp.where(completions == PAD, PAD, slots))
+
+    def continuing(self, first_pass: FirstPass) -> "Sequences":
+        """For the very weights that made `first_pass`."""
+        assert isinstance(self.layout, Tree)
+        return self._replace(layout=Forks(*self.layout), first_pass=first_pass)
 
     @property
     def mask(self) -> Any:
@@ -71,7 +107,8 @@ def _measured(
     max_logits: int | None,
 ) -> Any:
     """Each array of measure(logits [..., V], tokens [...]), as [B, G, T]."""
-    hidden, _ = model.hidden(variables, sequences.layout)
+    caches = _resumed(variables, sequences.first_pass) if sequences.first_pass else None
+    hidden, _ = model.hidden(variables, sequences.layout, caches)
     targets = jnp.maximum(sequences.targets, 0)
     trunks = len(targets)
     sharding = model.activation_sharding

@@ -15,6 +15,7 @@ from softrl_jax.policy.budget import Budget, evenly
 from softrl_jax.policy.decoding import Decoding
 from softrl_jax.policy.distribution import Sampling
 from softrl_jax.policy.padding import bucket, doubled_to, round_up
+from softrl_jax.policy.sampler import Completions
 from softrl_jax.policy.schedule import Row, Schedule, pages_for, prefill_of
 from softrl_jax.runtime.mesh import Mesh, batch_sharding, batch_shards, to_devices, to_host, weight_shardings
 
@@ -104,7 +105,7 @@ class Stream:
             for start in range(0, max(map(len, new)), count := sizes.prefill_pages):
                 prompts = [prefill_of(pages[start : start + count], count, sizes.entries) for pages in new]
                 pool = prefill(self.decoding, self.variables, pool, self._placed(prompts))
-            pool, ids, log_probs = self._decoded(pool, schedules)
+            pool, (ids, log_probs) = self._decoded(pool, schedules)
             yield [row for own in zip(schedules, ids, log_probs, strict=True) for row in self._record(*own)]
 
     def _large_enough(self, pool: Pool | None, used: int) -> Pool:
@@ -117,14 +118,14 @@ class Stream:
         """As the programs return it, or they would be compiled once more."""
         return pool if self.mesh.size > 1 else jax.device_put(pool, weight_shardings(self.mesh, pool))
 
-    def _decoded(self, pool: Pool, schedules: Sequence[Schedule]) -> tuple[Pool, np.ndarray, np.ndarray]:
+    def _decoded(self, pool: Pool, schedules: Sequence[Schedule]) -> tuple[Pool, Completions[np.ndarray]]:
         sizes, live = self.sizes, [len(schedule.live) for schedule in schedules]
         count = min(size for size in sizes.slots if size >= max(live))
         slots = self._placed([schedule.slots(count, sizes.teams(count), sizes.entries) for schedule in schedules])
         pause_at = sum(sizes.pause_at(rows, count) for rows in live)
         request = self.sampling, self.key, self.max_new_tokens, pause_at
         pool, completions = decode(self.decoding, self.variables, pool, slots, *request)
-        return pool, *to_host(completions)
+        return pool, to_host(completions)
 
     def _record(self, schedule: Schedule, ids: np.ndarray, log_probs: np.ndarray) -> list[Row]:
         """Adds tokens [slots, PAGE] to the live rows, and returns those that they finish."""

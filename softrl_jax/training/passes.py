@@ -56,7 +56,7 @@ def gradient(
 
     def weighted(own: Variables) -> tuple[jax.Array, Metrics]:
         value, metrics = loss(frozen | own, batch)
-        return weight * value, {"loss": value, **metrics}
+        return value * weight, {"loss": value, **metrics}
 
     return jax.grad(weighted, has_aux=True)(trainable)
 

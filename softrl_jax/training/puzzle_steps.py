@@ -11,12 +11,12 @@ import jax.numpy as jnp
 from flax import struct
 
 from softrl_jax.models.attention import PAD
-from softrl_jax.models.decoder import Decoder, Variables
+from softrl_jax.models.decoder import Caches, Decoder, Variables
 from softrl_jax.objectives.grpo import token_weights
 from softrl_jax.objectives.mixing import Mixture, bootstrapped_scales
 from softrl_jax.policy.distribution import Sampling
 from softrl_jax.policy.sampler import Completions, Prompts, sample
-from softrl_jax.policy.scoring import Sequences
+from softrl_jax.policy.scoring import FirstPass, Sequences
 from softrl_jax.tasks import grid_answers, grid_rewards
 from softrl_jax.tasks.grid import GridTask, Puzzles
 from softrl_jax.tasks.grid_rewards import PuzzleReward
@@ -39,12 +39,18 @@ class PuzzlePolicy(NamedTuple):
     task: GridTask
 
     def sample(
-        self, variables: Variables, batch: Batch, group_size: int, sampling: Sampling, key: jax.Array
+        self,
+        variables: Variables,
+        batch: Batch,
+        group_size: int,
+        sampling: Sampling,
+        key: jax.Array,
+        caches: Caches = None,
     ) -> Completions:
         """Unconstrained answers [B, G, T], each as long as its puzzle needs."""
         wanted = jnp.repeat(batch.order >= 0, self.task.spelling.shape[-1], -1)[:, None]
         prompts = Prompts.repeated(batch.prompts, group_size)
-        completions = sample(self.model, variables, prompts, wanted.shape[-1], sampling, key)
+        completions = sample(self.model, variables, prompts, wanted.shape[-1], sampling, key, caches)
         return completions._replace(ids=jnp.where(wanted, completions.ids, PAD))
 
 
@@ -107,15 +113,23 @@ class GrpoStep:
             scales = jax.lax.cond(due, lambda: self.scales(state.trainable, validation, step)[0], lambda: state.scales)
             state = state._replace(scales=scales)
         key = step_key(self.seed, "grpo", step)
-        completions = self.policy.sample(state.trainable, batch, self.group_size, self.learner.sampling, key)
+        learner, prompts = self.learner, Prompts.repeated(batch.prompts, self.group_size)
+        first_pass = None
+        if learner.updates_per_batch == learner.optimizer.micro_batches == 1:
+            first_pass = FirstPass.over(learner.model, state.trainable, prompts, learner.max_new_tokens)
+        caches = first_pass.caches if first_pass else None
+        completions = self.policy.sample(state.trainable, batch, self.group_size, learner.sampling, key, caches)
         reported = grid_rewards.reported(self.rewards)
         scores = score_answers(self.policy.task, reported, completions.ids, batch)
         components = jnp.stack([scores[..., reported.index(reward)] for reward in self.rewards], -1)
         rewards = self.mixture(components, state.scales)
 
-        sequences = Sequences.unpacked(Prompts.repeated(batch.prompts, self.group_size), completions.ids)
-        rollouts = Rollouts(sequences, completions.log_probs, rewards, self.learner.score_reference(fixed, sequences))
-        state, metrics = self.learner.update(state, fixed, rollouts, step)
+        sequences = Sequences.unpacked(prompts, completions.ids)
+        reference = learner.score_reference(fixed, sequences)
+        sequences = sequences.continuing(first_pass) if first_pass else sequences
+        state, metrics = learner.update(
+            state, fixed, Rollouts(sequences, completions.log_probs, rewards, reference), step
+        )
         means = scores.mean((0, 1), where=jnp.isfinite(scores))
         metrics |= {reward.metric: mean for reward, mean in zip(reported, means, strict=True)}
         metrics |= {f"{reward.name}_scale": scale for reward, scale in zip(self.rewards, state.scales, strict=True)}

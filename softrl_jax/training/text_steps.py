@@ -100,9 +100,17 @@ def grpo_term(
         reference = [(part, None) for part in in_bins(lm.budget, prompts, ids, learner.optimizer.micro_batches)]
     batches = []
     for part, reference_log_probs in reference:
-        sampled, weighed = part.arranged(completions.log_probs), map(part.arranged, (advantages, weights, shares))
+        sampled = part.arranged(completions.log_probs)
         batches.append(
-            Prepared(part.sequences, sampled, *weighed, sampled if stale else None, to_host(reference_log_probs))
+            Prepared(
+                sequences=part.sequences,
+                sampler_log_probs=sampled,
+                advantages=part.arranged(advantages),
+                weights=part.arranged(weights),
+                shares=part.arranged(shares),
+                old_log_probs=sampled if stale else None,
+                reference_log_probs=to_host(reference_log_probs),
+            )
         )
     return Term(GrpoLoss(learner), batches)
 

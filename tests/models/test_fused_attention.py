@@ -21,7 +21,7 @@ from softrl_jax.models.attention import PAD, Span, Tree
 from softrl_jax.models.config import LayerConfig, ModelConfig
 from softrl_jax.models.decoder import Decoder
 from softrl_jax.models.fused import blockwise, cudnn, splash
-from softrl_jax.models.fused.switch import Attention, platform_of
+from softrl_jax.models.fused.switch import Attention, Window, platform_of
 from softrl_jax.models.fused.tokens import Tokens, in_blocks
 from softrl_jax.runtime.mesh import AXES, batch_sharding, make_mesh, weight_shardings
 from tests.support import ROOT, flat, tiny_decoder
@@ -80,7 +80,7 @@ def results(attend, *inputs):
 
 
 def through(attention, window, with_trunk=True):
-    return lambda tree, q, k, v: attention(tree, q, k, v, None, window, with_trunk)[0]
+    return lambda tree, q, k, v: attention(tree, q, k, v, None, Window((window,), 0), with_trunk)[0]
 
 
 def assert_close(found, expected, tolerance):

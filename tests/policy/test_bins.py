@@ -26,7 +26,7 @@ def batch(rng, groups, group_size, longest_prompt, limit):
 def test_each_completion_is_laid_out_once_behind_its_prompt(groups, group_size, prompt, limit, budget, least_passes):
     prompts, completions = batch(np.random.default_rng(budget), groups, group_size, prompt, limit)
     seen = []
-    for (layout, targets, slots), sources in in_bins(
+    for (layout, targets, slots, _), sources in in_bins(
         language_model_of(MODEL, None, budget).budget, prompts, completions, least_passes
     ):
         tree, (ids, positions) = layout.tree, (np.concatenate([x[n] for x in layout[:2]], 1)[0] for n in (0, 1))

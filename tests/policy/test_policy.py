@@ -12,7 +12,7 @@ from softrl_jax.policy import padding
 from softrl_jax.policy.bins import in_bins
 from softrl_jax.policy.distribution import Sampling, draw, shape_logits
 from softrl_jax.policy.sampler import Prompts, sample
-from softrl_jax.policy.scoring import Sequences, log_probs
+from softrl_jax.policy.scoring import FirstPass, Sequences, log_probs
 from tests.support import flat, language_model_of, tiny_decoder
 
 PROMPTS = [[1, 2, 3, 4, 5, 6, 0], [7], [0, 9, 3]]
@@ -74,7 +74,7 @@ def expected(depth):
 @pytest.mark.parametrize(
     ("depth", "variant"),
     [
-        *((2, variant) for variant in ("shared", "extra padding", "bins", "remat and chunks", "bfloat16")),
+        *((2, variant) for variant in ("shared", "forks", "extra padding", "bins", "remat and chunks", "bfloat16")),
         *((6, variant) for variant in ("bins", "remat and chunks", "bfloat16")),
     ],
 )
@@ -86,10 +86,13 @@ def test_values_and_gradients_equal_the_row_by_row_ones(depth, variant):
     mask = np.asarray(sequences.mask)
 
     def score(variables):
+        if variant == "forks":
+            first_pass = FirstPass.over(model, jax.lax.stop_gradient(variables), arrays()[0], 6)
+            return log_probs(model, variables, sequences.continuing(first_pass), Sampling())[mask]
         if variant != "bins":
             return log_probs(model, variables, sequences, Sampling(), limit)[mask]
         passes, found = in_bins(language_model_of(model, None, 24).budget, PROMPTS, arrays()[1]), jnp.zeros((9, 6))
-        assert len(passes) == 2
+        assert len(passes) == 3
         for part in passes:
             found = found.at[part.sources].add(log_probs(model, variables, part.sequences, Sampling()))
         return found.reshape(mask.shape)[mask]

@@ -47,11 +47,12 @@ def test_a_reply_ends_with_its_stop_string_and_counts_as_finished():
     chat = Chat(byte_tokenizer(special=["<call>"]), (256,), stop_strings=["!!", "<call>"])
     rows = np.array(chat.encode(["a!!bc", "ab!c!", "a<call>bcd", "abcd<eos>"]))
     rows[1, 3] = 999  # A spare row of the embedding has no text, so the two marks meet.
+    rows[0, 3:] = rows[2, 2:] = -1  # As the sampler ends them.
     replies = chat.replies([0], rows)
     assert [(x.text, len(x.ids), x.finished) for x in replies] == [
         *(("a!!", 3, True), ("ab!!", 5, True), ("a", 2, True), ("abcd", 5, True))
     ]
-    assert not chat.replies([0], rows[:1, :2])[0].finished and rows.min() >= 0
+    assert not chat.replies([0], rows[:1, :2])[0].finished
 
 
 def test_a_prompt_that_a_template_has_rendered_gets_neither_the_template_nor_bos_again():

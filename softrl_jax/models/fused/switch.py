@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
 from softrl_jax.errors import UserError
-from softrl_jax.models.attention import Cache, Packed, Reach, Step, Tree
+from softrl_jax.models.attention import Cache, Forks, Packed, Reach, Step, Tree
 from softrl_jax.models.config import ModelConfig
 from softrl_jax.models.fused import blockwise, cudnn, splash
 from softrl_jax.models.fused.tokens import padded
@@ -22,7 +22,7 @@ LONGEST_PLAIN = 1024  # Of a trunk and one row. Up to here, the scores are no la
 _KERNELS = {"tpu": "splash", "cuda": "cudnn"}
 
 Kernel = Callable[[Tree, jax.Array, jax.Array, jax.Array], jax.Array]
-Layout = Tree | Packed | Step | Paged
+Layout = Tree | Forks | Packed | Step | Paged
 AnyCache = Cache | Pool | None
 
 
@@ -81,7 +81,8 @@ class Attention:
         with_trunk: bool,
     ) -> tuple[jax.Array, AnyCache]:
         if isinstance(layout, Packed):
-            out, _ = self(layout.tree, *map(layout.in_tree, (q, k, v)), None, window, with_trunk)
+            q, k, v = map(layout.in_tree, (q, k, v))
+            out, _ = self(layout.tree, q, k, v, None, window, with_trunk)
             return layout.from_tree(out, with_trunk), None
         if not isinstance(layout, Tree):
             return layout.attend(q, k, v, cache, window.reach, with_trunk)
