@@ -4,10 +4,15 @@ import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from pathlib import Path
 from typing import Any, Protocol
 
+from softrl_jax.errors import UserError
+from softrl_jax.models.adapter_targets import short_names
 from softrl_jax.models.decoder import Variables
 from softrl_jax.models.huggingface import Pretrained
+from softrl_jax.models.lora import Adapter
+from softrl_jax.models.stored_adapter import SUBFOLDER
 from softrl_jax.policy.language_model import LanguageModel
 from softrl_jax.policy.loading import language_model
 from softrl_jax.rewards.base import Reward
@@ -52,6 +57,9 @@ class ModelSettings:
     chat: bool = True
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     export_dtype: str = ""  # Empty for the checkpoint's own.
+    lora_alpha: float = 0.0  # 0 means the rank.
+    lora_targets: Sequence[str] = ()  # PEFT's module names. Empty means every matrix but a router.
+    adapter: str = ""  # A PEFT adapter to go on training.
 
 
 class BaseModel:
@@ -68,10 +76,16 @@ class BaseModel:
     ) -> None:
         self.settings, self.compute, self.seed = settings, compute, seed
         self.pretrained = settings.source.open()
+        if settings.adapter:
+            self.pretrained = self.pretrained.with_adapter(settings.adapter)
+        self.adapter = _adapter_to_train(settings, self.pretrained)
+        self.lora_rank = self.adapter.rank if self.adapter else 0
         chat = {"wrap_text": settings.chat, "template_options": settings.chat_template_kwargs, "now": now}
         mesh, config = compute.mesh(), self.pretrained.architecture
         others = sum(reward.local_parameters(config) for reward in rewards)
-        memory = training_memory(config, compute, mesh, accelerator_of(mesh), settings.lora_rank, has_reference, others)
+        adapted = list(self.adapter.sizes) if self.adapter else []
+        accelerator = accelerator_of(mesh)
+        memory = training_memory(config, compute, mesh, accelerator, self.lora_rank, has_reference, others, adapted)
         self.lm = language_model(self.pretrained, mesh, compute.dtype, compute.remat, compute.attention, memory, **chat)
 
     @functools.cached_property
@@ -79,15 +93,52 @@ class BaseModel:
         return self.settings.source.inputs(self.pretrained, self.compute)
 
     def policy(self, run: Run) -> Policy:
-        origin = self.inputs or repr(self.settings.source)
-        dtype = self.compute.dtype if self.settings.lora_rank else "float32"  # Only trained weights need be wide.
-        return Policy.of(self.lm, self._weights(run, dtype), self.settings.lora_rank, self.seed, origin)
+        settings = self.settings
+        origin: Any = self.inputs or repr(settings.source)
+        if settings.lora_alpha or settings.lora_targets:
+            origin = origin, settings.lora_alpha, sorted(settings.lora_targets)
+        dtype = self.compute.dtype if self.adapter else "float32"  # Only trained weights need be wide.
+        return Policy.of(self.lm, self._weights(run, dtype), self.lora_rank, self.seed, origin, self.adapter)
 
     def export(self, trainable: Variables, run: Run) -> None:
-        """An adapter is merged into the stored base, not into the rounded copy that training read."""
-        has_no_files = "lora" in trainable and self.pretrained.folder is None
-        variables = self._weights(run) | trainable if has_no_files else trainable
-        run.write_model(lambda folder: self.pretrained.export(variables, folder, dtype=self.settings.export_dtype))
+        """An adapter is merged into the stored base, not into the rounded copy that training read, and saved alone."""
+        variables, has_files = trainable, self.pretrained.folder is not None
+        if self.adapter:
+            variables = ({} if has_files else self._weights(run)) | trainable | self.adapter.scales()
+
+        def write(folder: Path) -> None:
+            self.pretrained.export(variables, folder, dtype=self.settings.export_dtype)
+            if self.adapter and has_files:
+                self.pretrained.export_adapter(self.adapter, trainable["lora"], folder / SUBFOLDER)
+
+        run.write_model(write)
 
     def _weights(self, run: Run, dtype: str = "float32") -> Variables:
         return self.settings.source.weights(self.pretrained, self.lm, run, self.compute, dtype)
+
+
+def _adapter_to_train(settings: ModelSettings, pretrained: Pretrained) -> Adapter | None:
+    """None trains every weight. With a stored adapter, the settings may only repeat its own."""
+    modules, stored = pretrained.modules, pretrained.adapter
+    if stored is None:
+        if settings.lora_rank:
+            return modules.new_adapter(settings.lora_rank, settings.lora_alpha, settings.lora_targets)
+        if settings.lora_alpha or settings.lora_targets:
+            raise UserError("model.lora_alpha and model.lora_targets need model.lora_rank")
+        return None
+
+    def refusal(key: str, own: Sequence[Any]) -> UserError:
+        return UserError(
+            f"the adapter '{stored.name}' goes on training as it is, with {', '.join(map(str, own))} for model.{key}; "
+            "leave that out, or merge the adapter into its base to start a new one"
+        )
+
+    sizes = modules.sizes_in(stored.adapter)
+    ranks, alphas = (sorted(set(values)) for values in zip(*sizes.values(), strict=True))
+    if settings.lora_rank and ranks != [settings.lora_rank]:
+        raise refusal("lora_rank", ranks)
+    if settings.lora_alpha and alphas != [settings.lora_alpha]:
+        raise refusal("lora_alpha", alphas)
+    if settings.lora_targets and modules.matching(settings.lora_targets) != sizes.keys():
+        raise refusal("lora_targets", short_names(sizes))
+    return stored.adapter

@@ -1,23 +1,27 @@
-"""One block of the decoder: attention, then an MLP.
+"""One block of the decoder: attention, then an MLP or a mixture of them.
 
 Matrices are stored [out, in]. Their products run in `dtype`; the residual stream, norms and softmax are float32.
 There is no dropout.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from softrl_jax.models import lora
 from softrl_jax.models.attention import Array
-from softrl_jax.models.config import ModelConfig
+from softrl_jax.models.config import Experts, ModelConfig
+from softrl_jax.models.experts import Routing
 from softrl_jax.models.fused.switch import AnyCache, Attention, Layout, Window
 from softrl_jax.models.layers import kept
 from softrl_jax.models.precision import matmul
 from softrl_jax.runtime import workarounds
+from softrl_jax.runtime.mesh import batch_shards
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "silu": jax.nn.silu,
@@ -30,13 +34,19 @@ class Linear(nn.Module):
     features: int
     bias: bool
     dtype: str
+    experts: int = 0  # With a matrix for each, it takes tokens in the tiles of a `Routing`.
 
     @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
-        project = functools.partial(matmul, dtype=self.dtype, transposed=True)
-        y = project(x, self.param("weight", normal, (self.features, x.shape[-1])))
-        if self.has_variable("lora", "a"):
-            y += project(project(x, self.get_variable("lora", "a")), self.get_variable("lora", "b"))
+    def __call__(self, x: jax.Array, adapter: Mapping[str, jax.Array], routing: Routing | None = None) -> jax.Array:
+        """`adapter` is from `lora.factors`."""
+
+        def project(x: jax.Array, weights: jax.Array) -> jax.Array:
+            return matmul(x, routing.matrices(weights) if routing else weights, self.dtype, transposed=True)
+
+        shape = self.features, x.shape[-1]
+        y = project(x, self.param("weight", normal, (self.experts, *shape) if self.experts else shape))
+        if adapter:
+            y += adapter.get("scale", 1) * project(project(x, adapter["a"]), adapter["b"])
         if self.bias:
             y += self.param("bias", nn.initializers.zeros, (self.features,))
         return y
@@ -65,15 +75,17 @@ class Rotation(NamedTuple):
     signed_sin: jax.Array  # [B, N, 1, 2, D/2]: -sin, then sin.
 
     @classmethod
-    def at(cls, positions: Array, frequencies: Sequence[float]) -> "Rotation":
+    def at(cls, positions: Array, frequencies: Sequence[float], scale: float = 1.0) -> "Rotation":
         """For positions [B, N] and D/2 frequencies."""
         angles = positions[..., None, None, None] * jnp.asarray(frequencies)
         cos, sin = workarounds.cos_and_sin(angles)
-        return cls(cos, sin * jnp.array([[-1], [1]]))
+        return cls(cos * scale, sin * jnp.array([[-scale], [scale]]))
 
 
 def rotate(x: jax.Array, rotation: Rotation, interleaved: bool) -> jax.Array:
     """x [B, N, heads, D], rotated. A pair is two neighbouring channels if `interleaved`, or else one of each half."""
+    if (channels := 2 * rotation.cos.shape[-1]) < x.shape[-1]:  # The rest stay as they are.
+        return jnp.concatenate([rotate(x[..., :channels], rotation, interleaved), x[..., channels:]], -1)
     # Queries and keys are reordered alike, so interleaved channels need not be put back.
     pairs = x.reshape(*x.shape[:-1], -1, 2).mT if interleaved else x.reshape(*x.shape[:-1], 2, -1)
     return (pairs * rotation.cos + pairs[..., ::-1, :] * rotation.signed_sin).reshape(x.shape)
@@ -96,7 +108,7 @@ class Block(nn.Module):
     @nn.compact
     def __call__(self, inputs: BlockInputs) -> tuple[jax.Array, AnyCache]:
         config, x, layout = self.config, inputs.x, inputs.layout
-        normed = Norm(config, name="attention_norm")(x)
+        normed = Norm(config, name="attention_norm")(x) if config.input_norms else x
         attended, cache = self._attention(inputs._replace(x=normed))
         if self.last:
             x = layout.branch_part(x)
@@ -106,8 +118,8 @@ class Block(nn.Module):
         x += attended
 
         if not config.parallel_block:
-            normed = Norm(config, name="mlp_norm")(kept(x))
-        mixed = self._mlp(normed)
+            normed = Norm(config, name="mlp_norm")(kept(x)) if config.input_norms else kept(x)
+        mixed = self._mixture(normed, config.experts) if config.experts else self._mlp(normed)
         if config.output_norms:
             mixed = Norm(config, name="mlp_output_norm")(kept(mixed))
         return x + mixed, cache
@@ -118,7 +130,9 @@ class Block(nn.Module):
 
         def project(name: str, heads: int) -> jax.Array:
             """[B, N, heads, D]."""
-            projected = Linear(heads * config.head_dim, config.qkv_bias, self.dtype, name=name)(x)
+            projected = self._linear(name, heads * config.head_dim, config.qkv_bias, x)
+            if config.whole_qk_norm and name != "value":
+                projected = Norm(config, name=f"{name}_norm")(kept(projected))
             return projected.reshape(*x.shape[:2], heads, config.head_dim)
 
         q = project("query", config.heads)
@@ -136,17 +150,30 @@ class Block(nn.Module):
         window = Window(tuple(kind.window for kind in config.kinds), inputs.kind)
         out, cache = self.attend(inputs.layout, q, k, v, inputs.cache, window, with_trunk=not self.last)
         out = kept(out.reshape(*out.shape[:2], -1).astype(self.dtype))
-        return Linear(config.width, config.out_bias, self.dtype, name="out")(out), cache
+        return self._linear("out", config.width, config.out_bias, out), cache
 
     @nn.nowrap
-    def _mlp(self, x: jax.Array) -> jax.Array:
+    def _mlp(self, x: jax.Array, routing: Routing | None = None) -> jax.Array:
         config = self.config
-        linear = functools.partial(Linear, bias=config.mlp_bias, dtype=self.dtype)
+        linear = functools.partial(self._linear, bias=config.mlp_bias, routing=routing)
         names = ("gate", "up") if config.gated_mlp else ("up",)
-        inputs = [kept(linear(config.mlp_width, name=name)(x).astype(self.dtype)) for name in names]
+        inputs = [kept(linear(name, config.mlp_width, x=x).astype(self.dtype)) for name in names]
 
         @jax.checkpoint  # Only its narrow inputs are stored, which halves the memory of a backward pass.
         def activate(first: jax.Array, factor: jax.Array | int = 1) -> jax.Array:
             return ACTIVATIONS[config.activation](first.astype(jnp.float32)) * factor
 
-        return linear(config.width, name="down")(activate(*inputs))
+        return linear("down", config.width, x=activate(*inputs))
+
+    @nn.nowrap
+    def _mixture(self, x: jax.Array, experts: Experts) -> jax.Array:
+        sharding = self.attend.sharding
+        shards = batch_shards(sharding.mesh) if isinstance(sharding, jax.sharding.NamedSharding) else 1
+        tokens = x.reshape(math.gcd(shards, len(x)), -1, x.shape[-1])  # No token leaves its device.
+        routing = Routing.of(kept(self._linear("router", experts.count, False, tokens)), experts)
+        return routing.combine(self._mlp(routing.dispatch(tokens), routing)).reshape(x.shape)
+
+    @nn.nowrap
+    def _linear(self, name: str, features: int, bias: bool, x: jax.Array, routing: Routing | None = None) -> jax.Array:
+        count = self.config.experts.count if self.config.experts and routing else 0
+        return Linear(features, bias, self.dtype, count, name=name)(x, lora.factors(self.variables, name), routing)

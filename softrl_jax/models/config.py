@@ -9,7 +9,17 @@ class LayerConfig:
     """What may differ from layer to layer."""
 
     window: int | None = None  # A query sees this many positions, its own included. None: all of them.
-    rope: tuple[float, ...] | None = None  # Rotary frequencies, one for each pair of a head's channels.
+    rope: tuple[float, ...] | None = None  # Rotary frequencies, one for each pair of a head's first channels.
+    rope_scale: float = 1.0  # Of the rotated channels, in queries and keys alike.
+
+
+@dataclasses.dataclass(frozen=True)
+class Experts:
+    """Each block has `count` MLPs, and a router sends each token to `used` of them."""
+
+    count: int
+    used: int
+    normalised: bool  # The chosen experts' weights are scaled to sum to 1.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,7 +28,7 @@ class ModelConfig:
 
     vocab_size: int
     width: int
-    mlp_width: int
+    mlp_width: int  # With experts, of each one.
     heads: int
     kv_heads: int
     head_dim: int
@@ -30,7 +40,9 @@ class ModelConfig:
     norm_eps: float = 1e-5
     norm_bias: bool = False
     norm_offset: float = 0.0  # Added to each norm's stored scale.
-    qk_norm: bool = False
+    qk_norm: bool = False  # Normalise each head's query and key.
+    whole_qk_norm: bool = False  # Normalise them over all the heads together.
+    input_norms: bool = True  # Normalise what attention and the MLP read.
     output_norms: bool = False  # Normalise what attention and the MLP add to the residual stream.
     parallel_block: bool = False  # Attention and the MLP read the same input.
     gated_mlp: bool = True
@@ -42,6 +54,7 @@ class ModelConfig:
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     tied_head: bool = True
+    experts: Experts | None = None
 
     @property
     def kinds(self) -> tuple[LayerConfig, ...]:

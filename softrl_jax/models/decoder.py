@@ -18,7 +18,7 @@ from softrl_jax.models.precision import matmul
 from softrl_jax.runtime.weights import LAYERS
 
 Collection = dict[str, Any]  # Arrays, nested by module. Those under "layers" have a first axis of layers.
-Variables = dict[str, Any]  # Collections by name: "params", and "lora" where there is an adapter.
+Variables = dict[str, Any]  # Collections by name: "params", and an adapter's (see `lora.py`).
 Caches = Any  # A `Pool`, or each layer's `Cache` as `layers.over_layers` returns them.
 
 
@@ -70,9 +70,7 @@ class Decoder(nn.Module):
             block = Block(config, self.dtype, attend, last=False, parent=None)
             keys = jnp.stack([self.make_rng("params") for _ in config.layers])
             self.put_variable("params", LAYERS, jax.vmap(block.init, (0, None))(keys, inputs(x, 0, None))["params"])
-        weights = {
-            name: self.get_variable(name, LAYERS) for name in ("params", "lora") if self.has_variable(name, LAYERS)
-        }
+        weights = {name: own[LAYERS] for name, own in self.variables.items()}
         kinds = np.array([config.kinds.index(layer) for layer in config.layers], np.int32)
         # A pool is one array for all the layers, so it is carried through them. Other caches are a layer's own.
         pool, own = (caches, None) if isinstance(caches, Pool) else (None, caches)
@@ -84,11 +82,12 @@ class Decoder(nn.Module):
     @nn.nowrap
     def _rotations(self, positions: Array) -> Rotation | None:
         """With a first axis of the kinds of layer. One with no rotary positions turns by 0."""
-        ropes = [kind.rope for kind in self.config.kinds]
-        if not any(ropes):
+        kinds = self.config.kinds
+        still = (0.0,) * max(len(kind.rope or ()) for kind in kinds)
+        if not still:
             return None
-        still = (0.0,) * (self.config.head_dim // 2)
-        return jax.tree.map(lambda *parts: jnp.stack(parts), *(Rotation.at(positions, rope or still) for rope in ropes))
+        rotations = [Rotation.at(positions, kind.rope or still, kind.rope_scale) for kind in kinds]
+        return jax.tree.map(lambda *parts: jnp.stack(parts), *rotations)
 
     @nn.nowrap
     def _look_up(self, name: str, count: int, ids: Array) -> jax.Array:

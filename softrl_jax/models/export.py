@@ -7,17 +7,26 @@ from typing import Any
 from softrl_jax.models import architectures
 
 _STANDARD_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+_LONGROPE = ("short_factor", "long_factor", "factor", "attention_factor")
 
 
 def write_config(config: Any, tied_head: bool, folder: Path, dtype: str = "float32") -> None:
     """In transformers 5's words, and beside them in those of version 4, which ignores the others in silence."""
     settings = json.loads(config.to_json_string())
     settings.pop("auto_map", None)  # It names code that is not exported.
-    settings["architectures"] = [architectures.CLASSES[config.model_type]]
-    settings["tie_word_embeddings"] = tied_head
-    settings["dtype"] = settings["torch_dtype"] = dtype
-    if config.model_type != "gpt2":
-        settings |= _older_rope(config) | _older_windows(config)
+    text = architectures.text_part(config)
+    if text is config:
+        settings["architectures"] = [architectures.FAMILIES[config.model_type].model_class]
+        text_settings = settings
+    else:
+        settings["architectures"] = [architectures.MULTIMODAL[config.model_type]]
+        text_settings = settings["text_config"]
+    for part in (settings, text_settings):
+        part |= {"tie_word_embeddings": tied_head, "dtype": dtype, "torch_dtype": dtype}
+    if text.model_type != "gpt2":
+        text_settings |= _older_rope(text) | _older_windows(text)
+    if text.model_type == "qwen3_moe":
+        text_settings["num_experts"] = text.num_experts
     _write_json(folder / "config.json", settings)
 
 
@@ -58,12 +67,16 @@ def _older_rope(config: Any) -> dict[str, Any]:
     older["rope_scaling"] = None if scaling["rope_type"] == "default" else scaling
     if config.model_type == "gemma3_text":
         older["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
+    if config.model_type == "phi3":
+        older["partial_rotary_factor"] = scaling["partial_rotary_factor"]
+        if older["rope_scaling"]:  # Version 4 refuses any key but the type and the factors.
+            older["rope_scaling"] = {"type": "longrope"} | {key: scaling[key] for key in _LONGROPE if key in scaling}
     return older
 
 
 def _older_windows(config: Any) -> dict[str, int]:
     """Before 4.53 there is no `layer_types`, only a number from which each family works them out."""
-    if config.model_type == "llama":
+    if config.model_type not in ("qwen2", "qwen3", "cohere2", "gemma3_text"):
         return {}
     full = [kind == "full_attention" for kind in config.layer_types]
     if config.model_type in ("qwen2", "qwen3"):

@@ -2,8 +2,10 @@
 
 import functools
 import logging
+import math
+import operator
 import zlib
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,13 +14,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict
-from safetensors.numpy import save_file
 
 from softrl_jax.data.writing import write_json
 from softrl_jax.errors import UserError
-from softrl_jax.models import architectures, lora
+from softrl_jax.models import lora, weight_names
+from softrl_jax.models.checkpoint import Checkpoint
 from softrl_jax.models.decoder import Collection, Variables
-from softrl_jax.models.stored import DTYPES, StoredTensor
+from softrl_jax.models.stored import DTYPES, StoredTensor, save_tensors
 from softrl_jax.runtime.hosts import on_first_host
 from softrl_jax.runtime.mesh import to_host
 from softrl_jax.runtime.weights import LAYERS
@@ -29,14 +31,11 @@ _VALUES_AT_ONCE = 2**20
 _ROWS_COMPARED = 16  # Of each matrix, to estimate how much of the change was rounded away.
 
 
-class _Piece(NamedTuple):
-    """One of our arrays. A stored tensor is one piece, or three where GPT-2 fuses them."""
+class _Part(NamedTuple):
+    """The values for a `weight_names.Piece`, on the host."""
 
-    source: architectures.Source
-    layer: int | None  # Its place in `weight` and `adapter`, where those are stacked.
-    size: int
-    weight: Any  # None where it is the stored one.
-    adapter: Collection  # Empty if it has none.
+    weight: np.ndarray | None  # None where it is the stored one.
+    adapter: Collection  # Its `lora.factors`.
 
 
 def round_stochastically(values: np.ndarray, dtype: str, seed: int) -> np.ndarray:
@@ -60,7 +59,7 @@ def write_weights(
     variables: Variables,
     shapes: Collection,
     family: str,
-    stored: Mapping[str, StoredTensor],
+    base: Checkpoint | None,
     folder: Path | None,
     dtype: str,
 ) -> str:
@@ -69,21 +68,21 @@ def write_weights(
     Args:
         variables: With "lora", that is merged in. Without "params", they are the stored ones.
         shapes: Of all the parameters.
-        family: The config's `model_type`.
-        stored: The base model's tensors by name, if it has files.
+        family: The decoder's `model_type`.
+        base: The stored weights, if the model has files.
         folder: None writes nothing.
         dtype: "" keeps each stored tensor's own type, or else float32.
     """
     from huggingface_hub import split_state_dict_into_shards_factory
 
-    params, tensors = flatten_dict(variables.get("params", {})), defaultdict(list)
-    for path, leaf in flatten_dict(shapes).items():
-        sources = architectures.sources_of(family, path, leaf.shape)
-        for index, source in enumerate(sources):
-            layer, size = index if path[0] == LAYERS else None, leaf.size // len(sources)
-            tensors[source.name].append(_Piece(source, layer, size, params.get(path), lora.adapter_of(variables, path)))
+    tensors = weight_names.tensors_of(family, {path: leaf.shape for path, leaf in flatten_dict(shapes).items()})
+    stored = base.tensors if base else {}
+    if base and base.multimodal:  # It goes back whole, and its decoder has the names of the released checkpoints.
+        tensors = {f"language_model.{name}": tensor for name, tensor in tensors.items()}
+        tensors |= {name: weight_names.Tensor([], x.shape, False) for name, x in base.for_images.items()}
+        stored = {f"language_model.{name}": tensor for name, tensor in stored.items()} | base.for_images
     dtypes = {name: dtype or (DTYPES[stored[name].kind] if name in stored else "float32") for name in tensors}
-    sizes = {name: sum(piece.size for piece in pieces) for name, pieces in tensors.items()}
+    sizes = {name: math.prod(tensor.shape) for name, tensor in tensors.items()}
     plan = split_state_dict_into_shards_factory(
         {name: jax.ShapeDtypeStruct((size,), dtypes[name]) for name, size in sizes.items()},
         get_storage_size=lambda tensor: tensor.size * tensor.dtype.itemsize,
@@ -93,7 +92,7 @@ def write_weights(
     writer = _Writer(folder, stored, dtypes)
     for file, names in plan.filename_to_tensors.items():
         for name in names:
-            writer.add(name, [_fetched(piece) for piece in sorted(tensors[name], key=lambda piece: piece.source)])
+            writer.add(name, [_fetched(variables, piece) for piece in tensors[name].pieces], tensors[name].transposed)
         writer.write(file)
     writer.finish({"metadata": plan.metadata, "weight_map": plan.tensor_to_filename} if plan.is_sharded else None)
     return dtypes[max(sizes, key=sizes.__getitem__)]
@@ -106,15 +105,18 @@ def _shard_bytes(stored: Mapping[str, StoredTensor]) -> int:
 
 
 @jax.jit
-def _layer_of(stacked: jax.Array, index: int) -> jax.Array:
-    return stacked[index]
+def _copy_at(array: jax.Array, index: tuple[int, ...]) -> jax.Array:
+    """An array on an accelerator keeps the host's copy of itself for as long as it lives, so a copy is fetched."""
+    return jnp.copy(array[index])
 
 
-def _fetched(piece: _Piece) -> _Piece:
-    # Through a copy, since an array on an accelerator keeps the host's copy of itself for as long as it lives.
-    copy = jnp.copy if piece.layer is None else functools.partial(_layer_of, index=piece.layer)
-    weight, adapter = to_host(jax.tree.map(copy, (piece.weight, piece.adapter)))
-    return piece._replace(weight=weight, adapter=adapter)
+def _fetched(variables: Variables, piece: weight_names.Piece) -> _Part:
+    weight = functools.reduce(operator.getitem, piece.path, variables["params"]) if "params" in variables else None
+    adapter = {}
+    if piece.path[0] == LAYERS and piece.path[-1] == "weight":
+        adapter = lora.factors({name: own[LAYERS] for name, own in variables.items()}, piece.path[1])
+    # A scale has an axis of layers, and none of experts.
+    return to_host(jax.tree.map(lambda x: _copy_at(x, piece.index[: x.ndim]), _Part(weight, adapter)))
 
 
 class _Writer:
@@ -125,8 +127,8 @@ class _Writer:
         self._shard: dict[str, np.ndarray] = {}
         self._counts: Counter[str] = Counter()
 
-    def add(self, name: str, pieces: list[_Piece]) -> None:
-        on_first_host(lambda: self._add(name, pieces))
+    def add(self, name: str, parts: list[_Part], transposed: bool) -> None:
+        on_first_host(lambda: self._add(name, parts, transposed))
 
     def write(self, file: str) -> None:
         on_first_host(lambda: self._write(file))
@@ -134,14 +136,11 @@ class _Writer:
     def finish(self, index: dict[str, Any] | None) -> None:
         on_first_host(lambda: self._finish(index))
 
-    def _add(self, name: str, pieces: list[_Piece]) -> None:
-        transposed = pieces[0].source.transposed
-        if pieces[0].weight is None:
-            values = self._stored[name].read()
-        else:
-            values = _joined([piece.weight for piece in pieces], transposed)
-        if pieces[0].adapter:
-            values = values + _joined([lora.change(piece.adapter) for piece in pieces], transposed)
+    def _add(self, name: str, parts: list[_Part], transposed: bool) -> None:
+        weights = [part.weight for part in parts if part.weight is not None]
+        values = _joined(weights, transposed) if weights else self._stored[name].read()
+        if changes := [lora.change(part.adapter) for part in parts if part.adapter]:
+            values = values + _joined(changes, transposed)
         rounded = round_stochastically(values, self._dtypes[name], zlib.crc32(name.encode()))
         if self._dtypes[name] == "float16" and not np.isfinite(rounded).all():
             raise UserError(f"the weight {name} is too large for float16; set model.export_dtype to another type")
@@ -153,12 +152,7 @@ class _Writer:
 
     def _write(self, file: str) -> None:
         if self._folder:
-            path = self._folder / file
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.touch()
-            usual_mode = path.stat().st_mode
-            save_file(self._shard, path, metadata={"format": "pt"})
-            path.chmod(usual_mode)  # safetensors lets only the owner read it, and a server often runs as another user.
+            save_tensors(self._shard, self._folder / file)
         self._shard.clear()
 
     def _finish(self, index: dict[str, Any] | None) -> None:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
 
 from softrl_jax.errors import UserError
 
@@ -20,6 +21,8 @@ class StoredTensor(NamedTuple):
     name: str
     shape: tuple[int, ...]
     kind: str  # Its type, as safetensors names it.
+    within: tuple[int, ...] = ()  # For a part of a larger tensor: the indices along its first axes,
+    first_row: int = 0  # and the start along the next.
 
     def read(self, index: tuple[slice, ...] = (), dtype: str = "float32") -> np.ndarray:
         index = (*index, *[slice(None)] * (len(self.shape) - len(index)))
@@ -28,7 +31,8 @@ class StoredTensor(NamedTuple):
         for block in self._blocks(rows):
             # Opened for each block: the pages of a mapped file count as this process's memory until it is closed.
             with safe_open(self.path, framework="numpy") as file:
-                part = file.get_slice(self.name)[block, *(slice(other.start, other.stop) for other in others)]
+                held = slice(self.first_row + block.start, self.first_row + block.stop)
+                part = file.get_slice(self.name)[*self.within, held, *(slice(x.start, x.stop) for x in others)]
             values[block.start - rows.start : block.stop - rows.start] = part
         return values
 
@@ -40,6 +44,14 @@ class StoredTensor(NamedTuple):
     def _blocks(self, rows: range) -> Iterator[slice]:
         step = max(_BLOCK_VALUES // math.prod(self.shape[1:]), 1)
         return (slice(start, min(start + step, rows.stop)) for start in rows[::step])
+
+
+def save_tensors(tensors: dict[str, np.ndarray], path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.touch()
+    usual_mode = path.stat().st_mode
+    save_file(tensors, path, metadata={"format": "pt"})
+    path.chmod(usual_mode)  # safetensors lets only the owner read it, and a server often runs as another user.
 
 
 def tensors_in(path: Path) -> list[StoredTensor]:

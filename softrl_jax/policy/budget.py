@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from softrl_jax.models.config import ModelConfig
 from softrl_jax.models.decoder import Decoder
 from softrl_jax.models.fused.switch import LONGEST_PLAIN, Attention
+from softrl_jax.models.sizes import active_parameters, mlp_activations, parameters, tiled_parameters
 from softrl_jax.policy.scoring import logits_at_once
 from softrl_jax.runtime.accelerators import Accelerator
 from softrl_jax.runtime.mesh import Mesh
@@ -81,12 +81,13 @@ class Budget:
 
     @property
     def sampling_weights(self) -> int:
-        return parameters(self.model.config) * self._width // self.sampling_tensor
+        config = self.model.config
+        return (parameters(config) + tiled_parameters(config)) * self._width // self.sampling_tensor
 
     @property
     def update_overhead(self) -> int:
-        """The gradients, the output head with its gradient, and a chunk of logits with theirs."""
-        head = self.model.config.vocab_size * self.model.config.width
+        """The gradients, the output head and a block's tiled experts with theirs, and a chunk of logits with theirs."""
+        head = self.model.config.vocab_size * self.model.config.width + tiled_parameters(self.model.config)
         return (
             self.memory.gradients + (head * (8 + self._width) + 12 * logits_at_once(self.model.config)) // self._tensor
         )
@@ -108,7 +109,8 @@ class Budget:
 
     def repays_a_program(self, tokens: int) -> bool:
         """Whether sparing each step the work on these tokens is worth compiling one more shape for."""
-        return tokens * parameters(self.model.config) >= (_CPU_WORTH_A_PROGRAM if self.on_cpu else _WORTH_A_PROGRAM)
+        worth = _CPU_WORTH_A_PROGRAM if self.on_cpu else _WORTH_A_PROGRAM
+        return tokens * active_parameters(self.model.config) >= worth
 
     def beside_sampler(self) -> Memory:
         """For a verifier of another model, which runs while this one's sampling weights are held."""
@@ -126,7 +128,7 @@ class Budget:
     def _block(self, tensor: int) -> int:
         """One block's activations for a token, apart from attention's."""
         config, width = self.model.config, self._width
-        inner = (2 + config.gated_mlp) * config.mlp_width + 2 * (config.heads + config.kv_heads) * config.head_dim
+        inner = mlp_activations(config) + 2 * (config.heads + config.kv_heads) * config.head_dim
         return 2 * config.width * (4 + width) + inner * width // tensor
 
     def _attention(self, shape: Shape) -> int:
@@ -151,23 +153,6 @@ class Budget:
     @property
     def on_cpu(self) -> bool:
         return self.memory.accelerator.platform == "cpu"
-
-
-def parameters(config: ModelConfig) -> int:
-    """In the matrices, beside which norms and biases are nothing."""
-    embeddings = config.vocab_size * (1 if config.tied_head else 2) + config.learned_positions * config.max_length
-    return embeddings * config.width + sum(rows * columns for rows, columns in _block_matrices(config)) * len(
-        config.layers
-    )
-
-
-def adapter_parameters(config: ModelConfig, rank: int) -> int:
-    return rank * sum(rows + columns for rows, columns in _block_matrices(config)) * len(config.layers)
-
-
-def _block_matrices(config: ModelConfig) -> list[tuple[int, int]]:
-    attention = [heads * config.head_dim for heads in (config.heads, config.kv_heads, config.kv_heads, config.heads)]
-    return [(size, config.width) for size in (*attention, *[config.mlp_width] * (3 if config.gated_mlp else 2))]
 
 
 def evenly(count: int, most: int, multiple: int = 1) -> int:

@@ -36,7 +36,7 @@ def language_model(
 ) -> LanguageModel:
     """`chat` holds fields of `Chat`. Without `memory`, the model has the devices to itself."""
     model = decoder(pretrained.architecture, mesh, dtype, remat, attention)
-    talk = Chat(pretrained.tokenizer, pretrained.stop_ids, vocab_size=pretrained.config.vocab_size, **chat)
+    talk = Chat(pretrained.tokenizer, pretrained.stop_ids, vocab_size=model.config.vocab_size, **chat)
     return LanguageModel(model, talk, mesh, Budget(model, mesh, memory or Memory(accelerator_of(mesh))))
 
 

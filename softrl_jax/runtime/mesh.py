@@ -77,10 +77,11 @@ def weight_shardings(mesh: Mesh, tree: Any, stacked: bool = False) -> Any:
         if is_stacked(path):
             leading.append(None)
         shape, axes = leaf.shape[len(leading) :], list[str | None]()
-        if len(shape) == 2:
+        if len(shape) >= 2:  # Each expert's matrix is split as any other, so a token finds its experts on any device.
             by_input = _SPLIT_BY_INPUT & {getattr(part, "key", None) for part in path}
             wanted = ("fsdp", "tensor") if by_input else ("tensor", "fsdp")
-            axes = [None if size % mesh.shape[axis] else axis for size, axis in zip(shape, wanted, strict=True)]
+            axes = [None] * (len(shape) - 2)
+            axes += [None if size % mesh.shape[axis] else axis for size, axis in zip(shape[-2:], wanted, strict=True)]
         return NamedSharding(mesh, PartitionSpec(*leading, *axes))
 
     return jax.tree.map_with_path(sharding, tree)

@@ -1,4 +1,7 @@
-"""How weights are laid out. Those of the blocks are stacked: under "layers", each array has a first axis of layers."""
+"""How weights are laid out. Those of the blocks are stacked: under "layers", each array has a first axis of layers.
+
+A matrix is [out, in], and those of a block's experts are one array [experts, out, in].
+"""
 
 from typing import Any
 

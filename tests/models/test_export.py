@@ -1,4 +1,4 @@
-"""What transformers 4 needs to find in an export. That version 5 computes the same is in test_huggingface.py."""
+"""What transformers 4 needs to find in an export. That version 5 computes the same is in test_families.py."""
 
 import json
 import logging
@@ -16,14 +16,13 @@ from softrl_jax.models.architectures import translate
 from softrl_jax.models.decoder import Decoder
 from softrl_jax.models.huggingface import Pretrained
 from softrl_jax.runtime.mesh import make_mesh
+from tests.models.support import LINEAR, LLAMA3, LONGROPE, YARN
 from tests.support import byte_tokenizer
 
 SIZES = {"vocab_size": 264, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 4, "eos_token_id": 256}
 SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2, "bos_token_id": None, "pad_token_id": None}
-LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
-LINEAR = {"rope_type": "linear", "factor": 8.0}
 OLDER_SETTINGS = {
-    "llama": {"rope_theta": 5e5, "rope_scaling": {"rope_type": "llama3", **LLAMA3}},
+    "llama": {"rope_theta": 5e5, "rope_scaling": LLAMA3},
     "qwen2": {"rope_theta": 1e6, "use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1},
     "qwen3": {"rope_theta": 1e6, "rope_scaling": LINEAR},
     "cohere2": {"rope_theta": 5e4, "sliding_window": 4, "sliding_window_pattern": 2},
@@ -33,6 +32,18 @@ OLDER_SETTINGS = {
         "rope_scaling": LINEAR,
         "sliding_window_pattern": 3,
     },
+    "mistral": {"rope_theta": 1e6, "rope_scaling": None, "sliding_window": None},
+    "smollm3": {"rope_theta": 5e6, "rope_scaling": YARN, "no_rope_layers": [1, 0, 1, 1]},
+    "olmo3": {"rope_theta": 5e5, "rope_scaling": YARN},
+    "phi3": {
+        "rope_theta": 2e4,
+        "rope_scaling": LONGROPE,
+        "head_dim": 8,
+        "hidden_size": 16,
+        "partial_rotary_factor": 0.75,
+        "original_max_position_embeddings": 64,
+    },
+    "qwen3_moe": {"rope_theta": 1e6, "num_experts": 16},
 }
 
 
@@ -47,7 +58,7 @@ def exported(folder, tokenizer=None, generation=None, writes=True):
 @pytest.mark.parametrize("family", OLDER_SETTINGS)
 def test_a_config_says_the_same_in_both_versions_words(family, tmp_path):
     older = OLDER_SETTINGS[family]
-    config = transformers.AutoConfig.for_model(family, **SIZES, **json.loads(json.dumps(older)))
+    config = transformers.AutoConfig.for_model(family, **SIZES | json.loads(json.dumps(older)))
     export.write_config(config, config.tie_word_embeddings, tmp_path)
     written = json.loads((tmp_path / "config.json").read_text())
     assert {key: written[key] for key in older} == older
@@ -160,9 +171,8 @@ def test_an_adapter_alone_is_merged_into_the_stored_weights(family, tmp_path, mo
     adapter = jax.tree.map(lambda x: rng.normal(size=x.shape).astype("float32"), shapes)
     model.export({"lora": adapter}, tmp_path / "export", dtype="float32")
     expected = jax.tree.map(np.asarray, params)
-    for layer, matrices in adapter.items():
-        for name, pair in matrices.items():
-            expected[layer][name]["weight"] = expected[layer][name]["weight"] + pair["b"] @ pair["a"]
+    for name, pair in adapter["layers"].items():
+        expected["layers"][name]["weight"] = expected["layers"][name]["weight"] + pair["b"] @ pair["a"]
     merged = Pretrained.open(str(tmp_path / "export")).load(make_mesh())["params"]
     jax.tree.map(np.testing.assert_array_equal, merged, expected)
 
