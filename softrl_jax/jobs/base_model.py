@@ -58,8 +58,8 @@ class ModelSettings:
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     export_dtype: str = ""  # Empty for the checkpoint's own.
     lora_alpha: float = 0.0  # 0 means the rank.
-    lora_targets: Sequence[str] = ()  # PEFT's module names. Empty means every matrix but a router.
-    adapter: str = ""  # A PEFT adapter to go on training.
+    lora_targets: Sequence[str] = ()  # PEFT's module names. Empty means every matrix of every block.
+    adapter: str = ""  # A PEFT adapter to start from.
 
 
 class BaseModel:
@@ -123,8 +123,6 @@ def _adapter_to_train(settings: ModelSettings, pretrained: Pretrained) -> Adapte
     if stored is None:
         if settings.lora_rank:
             return modules.new_adapter(settings.lora_rank, settings.lora_alpha, settings.lora_targets)
-        if settings.lora_alpha or settings.lora_targets:
-            raise UserError("model.lora_alpha and model.lora_targets need model.lora_rank")
         return None
 
     def refusal(key: str, own: Sequence[Any]) -> UserError:

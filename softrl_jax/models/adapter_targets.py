@@ -72,12 +72,12 @@ class Modules:
         for name, size in sorted(chosen.items()):
             pieces = self.tensors[name].pieces
             for piece in pieces:
-                found[piece.path[1]][piece.index[0]] = size
+                found[piece.path[1]][piece.place[0]] = size
             if shares_a:
                 sharing.update(piece.path[1] for piece in pieces[1:])
         for name, tensor in self.tensors.items():
             first = tensor.pieces[0]
-            if found.get(first.path[1], {}).get(first.index[0]) != chosen.get(name):
+            if found.get(first.path[1], {}).get(first.place[0]) != chosen.get(name):
                 raise UserError(f"LoRA must treat all of a layer's experts alike, but {name} differs from the others")
         if self.architecture.experts and found.get("gate") != found.get("up"):
             raise UserError("PEFT fuses the experts' gate and up projections, so LoRA must adapt both or neither")
@@ -86,7 +86,7 @@ class Modules:
     def sizes_in(self, adapter: Adapter) -> dict[str, Size]:
         """The inverse of `adapter`."""
         firsts = {name: tensor.pieces[0] for name, tensor in self.tensors.items()}
-        found = {name: adapter.sizes.get(first.path[1], {}).get(first.index[0]) for name, first in firsts.items()}
+        found = {name: adapter.sizes.get(first.path[1], {}).get(first.place[0]) for name, first in firsts.items()}
         return {name: size for name, size in found.items() if size}
 
 

@@ -78,7 +78,10 @@ def translate(config: Any) -> ModelConfig:
     setting = {"gpt2": "activation_function", "gemma3_text": "hidden_activation"}.get(family, "hidden_act")
     if getattr(hf, setting) not in _ACTIVATIONS:
         raise _unsupported(setting, getattr(hf, setting))
-    fields = {"activation": _ACTIVATIONS[getattr(hf, setting)], "tied_head": bool(config.tie_word_embeddings)}
+    fields: dict[str, Any] = {
+        "activation": _ACTIVATIONS[getattr(hf, setting)],
+        "tied_head": bool(config.tie_word_embeddings),
+    }
     if family == "gpt2":
         fields |= {"mlp_width": hf.n_inner or 4 * hf.n_embd, "norm_eps": hf.layer_norm_epsilon}
         return gpt2(hf.vocab_size, hf.n_layer, hf.n_embd, hf.n_head, hf.n_positions, **fields)

@@ -5,7 +5,6 @@ There is no dropout.
 """
 
 import functools
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -43,13 +42,15 @@ class Linear(nn.Module):
         def project(x: jax.Array, weights: jax.Array) -> jax.Array:
             return matmul(x, routing.matrices(weights) if routing else weights, self.dtype, transposed=True)
 
-        shape = self.features, x.shape[-1]
+        leading, shape = x.shape[:-1], (self.features, x.shape[-1])
+        if not routing:
+            x = x.reshape(-1, x.shape[-1])
         y = project(x, self.param("weight", normal, (self.experts, *shape) if self.experts else shape))
         if adapter:
             y += adapter.get("scale", 1) * project(project(x, adapter["a"]), adapter["b"])
         if self.bias:
             y += self.param("bias", nn.initializers.zeros, (self.features,))
-        return y
+        return y.reshape(*leading, -1)
 
 
 class Norm(nn.Module):
@@ -161,16 +162,21 @@ class Block(nn.Module):
 
         @jax.checkpoint  # Only its narrow inputs are stored, which halves the memory of a backward pass.
         def activate(first: jax.Array, factor: jax.Array | int = 1) -> jax.Array:
-            return ACTIVATIONS[config.activation](first.astype(jnp.float32)) * factor
+            activated = ACTIVATIONS[config.activation](first.astype(jnp.float32)) * factor
+            # Weighted before the last product, whose result the backward pass then has no need of.
+            return routing.weighted(activated) if routing else activated
 
         return linear("down", config.width, x=activate(*inputs))
 
     @nn.nowrap
     def _mixture(self, x: jax.Array, experts: Experts) -> jax.Array:
-        sharding = self.attend.sharding
-        shards = batch_shards(sharding.mesh) if isinstance(sharding, jax.sharding.NamedSharding) else 1
-        tokens = x.reshape(math.gcd(shards, len(x)), -1, x.shape[-1])  # No token leaves its device.
-        routing = Routing.of(kept(self._linear("router", experts.count, False, tokens)), experts)
+        sharding, shards = self.attend.sharding, 1
+        if isinstance(sharding, jax.sharding.NamedSharding) and len(x) % batch_shards(sharding.mesh) == 0:
+            shards = batch_shards(sharding.mesh)
+        else:
+            sharding = None
+        tokens = x.reshape(shards, -1, x.shape[-1])  # Each device routes its own.
+        routing = Routing.of(kept(self._linear("router", experts.count, False, tokens)), experts, sharding)
         return routing.combine(self._mlp(routing.dispatch(tokens), routing)).reshape(x.shape)
 
     @nn.nowrap

@@ -7,11 +7,13 @@ them all. There are tiles enough for any routing, so no token is dropped and non
 Shapes: S shards of the batch, each of which routes its own N tokens, each to K experts.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
 
 from softrl_jax.models.attention import take_tokens
 from softrl_jax.models.config import Experts
@@ -33,18 +35,21 @@ def tiling(experts: Experts, tokens: int) -> tuple[int, int]:
 class Routing(NamedTuple):
     experts: jax.Array  # [S, tiles]: whose tile each is.
     tokens: jax.Array  # [S, tiles, size]: the token in each slot. An empty slot computes token 0, and no one reads it.
-    slots: jax.Array  # [S, N, K]: the slot of each choice, among tiles · size.
-    shares: jax.Array  # [S, N, K]: its weight in the token's result.
+    shares: jax.Array  # [S, tiles, size]: the slot's weight in its token's result.
+    slots: jax.Array  # [S, K, N]: the slot of each choice, among tiles · size.
+    sharding: NamedSharding | None  # Of the S shards.
 
     @classmethod
-    def of(cls, logits: jax.Array, experts: Experts) -> "Routing":
+    def of(cls, logits: jax.Array, experts: Experts, sharding: NamedSharding | None) -> "Routing":
         """From the router's logits [S, N, experts]."""
         # Kept, as a choice that the backward pass made again could round the other way and move every slot.
         chosen = kept(jax.lax.top_k(jax.lax.stop_gradient(logits), experts.used)[1])
         shares = jnp.take_along_axis(jax.nn.softmax(logits), chosen, -1)
         if experts.normalised:
             shares /= shares.sum(-1, keepdims=True)
-        return cls(*jax.vmap(lambda own: _sorted_into_tiles(own, experts))(chosen), shares)
+        owners, choices, slots = jax.vmap(lambda own: _sorted_into_tiles(own, experts))(chosen)
+        shares = take_tokens(shares.reshape(len(shares), -1), choices)
+        return cls(owners, choices // experts.used, shares, slots.mT, sharding)
 
     def dispatch(self, x: jax.Array) -> jax.Array:
         """[S, N, width] -> [S, tiles, size, width]."""
@@ -52,15 +57,26 @@ class Routing(NamedTuple):
 
     def matrices(self, weights: jax.Array) -> jax.Array:
         """[experts, out, in] -> [S, tiles, out, in]."""
-        return from_bits(as_bits(jnp.asarray(weights)).at[self.experts].get(mode="promise_in_bounds"))
+        tiled = from_bits(as_bits(jnp.asarray(weights)).at[self.experts].get(mode="promise_in_bounds"))
+        if self.sharding is None:
+            return tiled
+        # Or else, under FSDP, the compiler sends every shard's tokens to every device.
+        spec = *self.sharding.spec, None, PartitionSpec.UNCONSTRAINED, PartitionSpec.UNCONSTRAINED
+        return jax.lax.with_sharding_constraint(tiled, self.sharding.update(spec=spec))
+
+    def weighted(self, x: jax.Array) -> jax.Array:
+        """x [S, tiles, size, channels] times the slots' shares."""
+        # Their gradient is a sum, which a CPU does far quicker on a plain matrix.
+        return (x.reshape(-1, x.shape[-1]) * self.shares.reshape(-1, 1)).reshape(x.shape)
 
     def combine(self, y: jax.Array) -> jax.Array:
-        """[S, tiles, size, width] -> [S, N, width]."""
-        return (take_tokens(jax.lax.collapse(y, 1, 3), self.slots) * self.shares[..., None]).sum(-2)
+        """[S, tiles, size, width] -> [S, N, width]: the sum of each token's slots, which are weighted already."""
+        # On a CPU, a reduction along a middle axis is far slower than these additions.
+        return functools.reduce(jnp.add, jnp.unstack(take_tokens(jax.lax.collapse(y, 1, 3), self.slots), axis=1))
 
 
 def _sorted_into_tiles(chosen: jax.Array, experts: Experts) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """One shard's `experts`, `tokens` and `slots`, from its choices [N, K]."""
+    """From one shard's choices [N, K]: each tile's expert, each slot's choice among N·K, and each choice's slot."""
     tiles, size = tiling(experts, len(chosen))
     choices = chosen.reshape(-1)
     counts = jnp.bincount(choices, length=experts.count)
@@ -70,6 +86,6 @@ def _sorted_into_tiles(chosen: jax.Array, experts: Experts) -> tuple[jax.Array, 
     order = jnp.argsort(choices)
     sorted_slots = jnp.arange(len(choices)) + (jnp.cumsum(empty_slots) - empty_slots)[choices[order]]
     slots = jnp.zeros_like(choices).at[order].set(sorted_slots, unique_indices=True)
-    tokens = jnp.zeros(tiles * size, jnp.int32).at[sorted_slots].set(order // experts.used, unique_indices=True)
+    held = jnp.zeros(tiles * size, jnp.int32).at[sorted_slots].set(order, unique_indices=True)
     owners = jnp.repeat(jnp.arange(experts.count), own_tiles, total_repeat_length=tiles)
-    return owners, tokens.reshape(tiles, size), slots.reshape(chosen.shape)
+    return owners, held.reshape(tiles, size), slots.reshape(chosen.shape)

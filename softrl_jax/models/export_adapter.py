@@ -23,7 +23,7 @@ def write_adapter(adapter: Adapter, weights: Mapping[str, Any], modules: Modules
 
     tensors, sizes = {}, {}
     for module, (rank, alpha) in modules.sizes_in(adapter).items():
-        parts = [(weights[LAYERS][piece.path[1]], piece.index) for piece in modules.tensors[module].pieces]
+        parts = [(weights[LAYERS][piece.path[1]], piece.place) for piece in modules.tensors[module].pieces]
         a = [arrays["a"][index][:rank] for arrays, index in parts if "a" in arrays]
         b = [arrays["b"][index][:, :rank] for arrays, index in parts]
         # Fused matrices with an `a` each are one adapter with the sum of their ranks.

@@ -116,7 +116,7 @@ def _fetched(variables: Variables, piece: weight_names.Piece) -> _Part:
     if piece.path[0] == LAYERS and piece.path[-1] == "weight":
         adapter = lora.factors({name: own[LAYERS] for name, own in variables.items()}, piece.path[1])
     # A scale has an axis of layers, and none of experts.
-    return to_host(jax.tree.map(lambda x: _copy_at(x, piece.index[: x.ndim]), _Part(weight, adapter)))
+    return to_host(jax.tree.map(lambda x: _copy_at(x, piece.place[: x.ndim]), _Part(weight, adapter)))
 
 
 class _Writer:

@@ -109,9 +109,9 @@ class StoredAdapter:
                 arrays[matrix]["a"] = np.zeros((*leading, rank, inputs), np.float32)
         for module, factors in self._factors.items():
             a, b, pieces = factors["A"].read(), factors["B"].read(), self.modules.tensors[module].pieces
-            arrays[pieces[0].path[1]]["a"][pieces[0].index][: len(a)] = a
+            arrays[pieces[0].path[1]]["a"][pieces[0].place][: len(a)] = a
             for piece in pieces:
-                arrays[piece.path[1]]["b"][piece.index][:, : len(a)] = b[piece.rows]
+                arrays[piece.path[1]]["b"][piece.place][:, : len(a)] = b[piece.rows]
         variables = {"lora": {LAYERS: arrays}} | self.adapter.scales()
         return jax.tree.map(to_devices, variables, weight_shardings(mesh, variables))
 

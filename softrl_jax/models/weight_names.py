@@ -70,10 +70,10 @@ _IMAGE_PART = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
 
 
 class Piece(NamedTuple):
-    """Some rows of a stored tensor, which are the array at `path`, indexed by `index`."""
+    """Some rows of a stored tensor, which are the array at `path`, indexed by `place`."""
 
     path: Path
-    index: tuple[int, ...]  # Nothing, a layer, or a layer and an expert.
+    place: tuple[int, ...]  # Nothing, a layer, or a layer and an expert.
     rows: slice
 
 
@@ -104,7 +104,7 @@ def pieces_by_array(tensors: Mapping[str, Tensor]) -> dict[Path, dict[tuple[int,
     found: dict[Path, dict[tuple[int, ...], tuple[str, slice]]] = defaultdict(dict)
     for name, tensor in tensors.items():
         for piece in tensor.pieces:
-            found[piece.path][piece.index] = name, piece.rows
+            found[piece.path][piece.place] = name, piece.rows
     return found
 
 
@@ -113,7 +113,7 @@ def name_of(family: str, path: Path, index: tuple[int, ...] = ()) -> str:
 
 
 def usual_name(family: str, stored_name: str) -> str:
-    """As `name_of` spells it. A checkpoint may be of the bare decoder, of a multimodal model, or in version 5's words."""
+    """As `name_of` spells it. A checkpoint may be a bare decoder's, multimodal, or in version 5's words."""
     name, prefix = _TEXT_PART.sub("", stored_name), "transformer." if family == "gpt2" else "model."
     if family == "mixtral":
         name = name.replace(".mlp.", ".block_sparse_moe.")

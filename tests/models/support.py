@@ -1,6 +1,7 @@
 """Tiny random models of each family, made by transformers."""
 
 import copy
+import re
 
 import jax
 import numpy as np
@@ -79,7 +80,7 @@ def shaken(model, only=""):
 
     torch.manual_seed(0)
     for name, parameter in model.eval().named_parameters():
-        if only in name:
+        if re.search(only, name):
             parameter.data += 0.2 * torch.randn_like(parameter)
     return model
 
