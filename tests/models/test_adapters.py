@@ -57,7 +57,7 @@ def no_missing_weights():
     [
         ("smollm3", {"lora_alpha": 6, "lora_targets": ["q_proj", "layers.3.mlp.down_proj"]}),
         ("phi3", {"lora_alpha": 1}),
-        ("gpt2", {}),
+        pytest.param("gpt2", {}, marks=slow),
         ("qwen3_moe", {"lora_alpha": 4}),
         pytest.param("gpt2", {"lora_targets": ["c_attn"]}, marks=slow),
         pytest.param("gemma3", {"lora_targets": ["q_proj", "v_proj"]}, marks=slow),
@@ -119,6 +119,7 @@ def test_pefts_adapter_loads_and_goes_back_as_it_came(family, options, tmp_path)
     jax.tree.map(np.testing.assert_array_equal, {k: x for k, x in before.items() if "vision" not in k}, after)
 
 
+@slow
 def test_what_a_layer_does_not_use_gets_no_gradient(tmp_path):
     saved_model("qwen2", tmp_path)
     base = base_model(tmp_path, lora_rank=2, lora_targets=["layers.1.self_attn.v_proj"])

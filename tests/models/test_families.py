@@ -67,8 +67,9 @@ def test_the_names_of_transformers_5_load_as_the_released_ones_do(family, tmp_pa
     jax.tree.map(np.testing.assert_array_equal, released, new)
 
 
-def test_a_multimodal_model_goes_back_whole(tmp_path):
-    theirs = saved_model("gemma3", tmp_path / "model")
+@pytest.mark.parametrize("released_names", [True, False])
+def test_a_multimodal_model_goes_back_whole(released_names, tmp_path):
+    theirs = saved_model("gemma3", tmp_path / "model", save_original_format=released_names)
     (tmp_path / "model/preprocessor_config.json").write_text('{"size": 8}')
     (tmp_path / "model/chat_template.json").write_text('{"chat_template": "{{ messages[0].content }}"}')
     pretrained = Pretrained.open(str(tmp_path / "model"))
