@@ -24,7 +24,8 @@ setup(
         "wandb": ["wandb>=0.32"],
         "trackio": ["trackio>=0.47"],
         "dev": ["gcp-storage-emulator", "hypothesis", "mypy", "psutil", "pytest", "pytest-xdist", "ruff"],
-        "reference": ["torch==2.13.0", "trl"],  # Tests compare with transformers, and run our reward in TRL.
+        # Tests compare with transformers and PEFT, and run our reward in TRL.
+        "reference": ["torch==2.13.0", "trl", "peft"],
     },
     entry_points={"console_scripts": ["softrl = softrl_jax.cli:main"]},
 )

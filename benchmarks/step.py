@@ -15,11 +15,10 @@ from softrl_jax import cli
 from softrl_jax.data.examples import Example
 from softrl_jax.data.tables import Row
 from softrl_jax.models.architectures import translate
-from softrl_jax.models.precision import snapshot
 from softrl_jax.objectives.mixing import Mixture
 from softrl_jax.policy.budget import Budget
 from softrl_jax.policy.chat import Chat
-from softrl_jax.policy.language_model import LanguageModel
+from softrl_jax.policy.language_model import LanguageModel, narrowed
 from softrl_jax.policy.loading import decoder
 from softrl_jax.policy.padding import pad_left
 from softrl_jax.recipes import sections, settings
@@ -70,7 +69,7 @@ def stepper(workload: Workload) -> tuple[Any, Any]:
     rng, (policy, variables) = np.random.default_rng(0), random_model(workload)
     grpo = ConfigDict(settings.grpo(STEPS, workload.prompts, 1e-6, beta=BETA))
     learner = sections.grpo(grpo).learner(policy.model, workload.new_tokens)
-    fixed = Fixed({}, snapshot(variables, policy.model.dtype))
+    fixed = Fixed({}, narrowed(policy.model, variables))
     state = first_state(policy.mesh, learner.optimizer, variables, np.ones(2, np.float32))
     prompts, longest = random_prompts(workload), workload.prompt_tokens[1]
 

@@ -23,28 +23,25 @@ from benchmarks.measuring import seconds
 from benchmarks.step import random_model, stepper
 from benchmarks.workloads import STEPS, WORKLOADS, Workload
 from softrl_jax import cli
-from softrl_jax.models.precision import snapshot
+from softrl_jax.models import layers
 from softrl_jax.policy.distribution import Sampling
-from softrl_jax.policy.sampler import Prompts, Sampler
+from softrl_jax.policy.sampler import Prompts
 from softrl_jax.policy.scoring import Sequences, log_probs
 from softrl_jax.runtime import heap, process, products, workarounds
 
 Work = Callable[[], Any]
 
 
-def _shallow(workload: Workload, layers: int) -> Workload:
-    return workload._replace(model=workload.model | {"num_hidden_layers": layers})
+def _shallow(workload: Workload, depth: int) -> Workload:
+    return workload._replace(model=workload.model | {"num_hidden_layers": depth})
 
 
 def _decoding(trunks: int, group_size: int, greedy: bool = False) -> Work:
-    """SmolLM2-135M's shape draws the last 16 of 128 tokens, after prompts of 64."""
+    """SmolLM2-135M's shape draws 16 tokens a row, after prompts of 2."""
     policy, variables = random_model(WORKLOADS["smol"])
-    variables = snapshot(variables, policy.model.dtype)
-    sampler, sampling, key = Sampler(policy.model, 128), Sampling(greedy=greedy), jax.random.key(0)
-    prompts = Prompts.repeated(np.ones((trunks, 64), np.int32), group_size)
-    shapes = jax.eval_shape(sampler.prefill, variables, prompts, sampling, key)
-    state = jax.tree.map(lambda x: jnp.ones(x.shape, x.dtype), shapes)._replace(drawn=jnp.int32(112))
-    return functools.partial(jax.jit(sampler.decode), variables, state, sampling, key)
+    prompts, sampling = [[1, trunk] for trunk in range(trunks)], Sampling(greedy=greedy)
+    request = prompts, 16, sampling, jax.random.key(0), group_size
+    return functools.partial(policy.complete, policy.for_sampling(variables), *request)
 
 
 def _gradient() -> Work:
@@ -96,10 +93,12 @@ def _plain(work: str, workaround: workarounds.Workaround[Any]) -> Trial:
 TRIALS = {
     "narrow_backward": Trial("the gradient of `smol`, 10 layers", products, "product", products.plain_product),
     "transpose": _plain("the gradient of `smol`, 10 layers", products.transpose),
+    "in_row_major": _plain("the gradient of `smol`, 10 layers", products.in_row_major),
+    "sliceable": Trial("decoding 2 x 8 rows", layers, "sliceable", lambda stacked, platform: stacked),
     "project_few_rows": _plain("greedy decoding, 64 rows", products.project_few_rows),
     "cos_and_sin": _plain("greedy decoding, 64 rows", workarounds.cos_and_sin),
-    "write_slot": _plain("decoding 2 x 8 rows", workarounds.write_slot),
-    "while_loop": Trial("decoding 2 x 8 rows", workarounds, "while_loop", jax.lax.while_loop),
+    "write_slot": _plain("`zebra` steps", workarounds.write_slot),
+    "while_loop": Trial("`zebra` steps", workarounds, "while_loop", jax.lax.while_loop),
     "argmax": _plain("greedy decoding, 64 rows", workarounds.argmax),
     "update_options": Trial("`zebra` steps", workarounds, "update_options", lambda sharding: {}),
     "heap": Trial("`zebra` steps", heap, "applies", lambda: False),

@@ -42,6 +42,24 @@ WORKLOADS = {
 }
 
 
+class Run(NamedTuple):
+    """A whole run."""
+
+    steps: int
+    prompts: int
+    new_tokens: int
+    group_size: int = 8
+
+
+RUNS = {"smol": Run(12, 2, 192), "1.7b": Run(12, 8, 1024)}
+
+
+def prompts_in(path: str, count: int) -> list[str]:
+    """A fixed draw from a file of JSON lines with a `prompt`."""
+    with open(path, encoding="utf-8") as lines:
+        return random.Random(count).sample([json.loads(line)["prompt"] for line in lines], count)
+
+
 def report(step_ends: Sequence[float], device_bytes: int | None = None) -> None:
     """Prints the line that every benchmark of a step ends with. Memory is the accelerator's, or else the process's."""
     seconds = [end - start for start, end in zip(step_ends, step_ends[1:], strict=False)]

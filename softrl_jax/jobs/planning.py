@@ -16,16 +16,14 @@ import numpy as np
 from softrl_jax.models import lora
 from softrl_jax.models.config import ModelConfig
 from softrl_jax.models.paged import PAGE
-from softrl_jax.models.precision import cast_matrices
 from softrl_jax.policy import streaming
-from softrl_jax.policy.bins import in_bins
 from softrl_jax.policy.budget import Budget, Shape
 from softrl_jax.policy.chat import Chat
 from softrl_jax.policy.decoding import Decoding
-from softrl_jax.policy.language_model import LanguageModel
+from softrl_jax.policy.language_model import LanguageModel, narrowed
 from softrl_jax.policy.loading import decoder
 from softrl_jax.policy.padding import doubled_to
-from softrl_jax.policy.sampler import Completions, Prompts
+from softrl_jax.policy.sampler import Prompts
 from softrl_jax.policy.schedule import Schedule, pages_for, prefill_of
 from softrl_jax.policy.scoring import Sequences
 from softrl_jax.policy.streaming import Sizes
@@ -33,10 +31,10 @@ from softrl_jax.runtime.accelerators import Accelerator
 from softrl_jax.runtime.compiling import Usage, usage_of
 from softrl_jax.runtime.mesh import Mesh, batch_sharding, batch_shards, weight_shardings
 from softrl_jax.sverl.terms import Contexts, TracedPenalty, Traces, VerifierLoss
+from softrl_jax.training.grpo_terms import longest_grpo_term
 from softrl_jax.training.passes import Term, Updater, in_passes
 from softrl_jax.training.policy import training_memory
 from softrl_jax.training.settings import Compute, GrpoSettings
-from softrl_jax.training.text_steps import grpo_term
 from softrl_jax.verifiers.judges import PolicyJudge
 
 _PROCESS = 1_500_000_000  # Bytes. On a CPU, the same memory holds Python, the libraries and the compiler.
@@ -107,10 +105,7 @@ class Plan:
             traced = updater.gradient.trace(term.loss, state.trainable, frozen, part, 1.0)
             yield "update", term.name or "GRPO", beside, traced
 
-        lm, narrow = (
-            lm.sampler,
-            jax.eval_shape(lambda x: lm.model.for_decoding(cast_matrices(x, lm.model.dtype)), frozen | trainable),
-        )
+        lm, narrow = lm.sampler, narrowed.eval_shape(lm.model, frozen | trainable)
         variables, shards = _placed(narrow, weight_shardings(lm.mesh, narrow)), batch_shards(lm.mesh)
 
         def on_each_shard(arrays: Any) -> Any:
@@ -163,12 +158,7 @@ class Plan:
 
     def _grpo_term(self, groups: int, group_size: int, prompt: int, new: int) -> Term:
         learner, prompts = dataclasses.replace(self.learner, max_new_tokens=new), [[1] * prompt] * groups
-        shape = groups, group_size, new
-        completions = Completions(np.ones(shape, np.int32), np.zeros(shape, np.float32))
-        passes = in_bins(self.budget, prompts, completions.ids, learner.optimizer.micro_batches)
-        has_reference = bool(self.workload.grpo.objective.beta)
-        scored = [(part, part.arranged(completions.log_probs) if has_reference else None) for part in passes]
-        return grpo_term(self.lm, learner, prompts, completions, np.ones(shape[:2]), scored)
+        return longest_grpo_term(self.lm, learner, prompts, group_size, bool(self.workload.grpo.objective.beta))
 
     def _sampled(self) -> Iterator[tuple[str, Sizes, int]]:
         """The sampler's sizes and its largest pool in pages, for the policy and for a reasoned self-verifier."""
@@ -191,7 +181,7 @@ class Plan:
         base = jax.eval_shape(model.random_variables, key)
         if not rank:
             return base, {}
-        frozen = jax.eval_shape(lambda x: cast_matrices(x, model.dtype), base)
+        frozen = narrowed.eval_shape(model, base)
         adapter = jax.eval_shape(lambda x: {"lora": lora.new_adapter(x["params"], rank, key)}, base)
         return adapter, _placed(frozen, weight_shardings(self.lm.mesh, frozen))
 

@@ -16,9 +16,9 @@ from softrl_jax.jobs.base import Headline, Results
 from softrl_jax.jobs.base_model import BaseModel, ModelSettings
 from softrl_jax.jobs.text_data import DataSettings, TextData
 from softrl_jax.models.decoder import Variables
-from softrl_jax.models.precision import snapshot
 from softrl_jax.objectives.mixing import Mixture
 from softrl_jax.policy.generation import Generation
+from softrl_jax.policy.language_model import narrowed
 from softrl_jax.rewards.base import Inquiry, Reward, Setup, Training
 from softrl_jax.rewards.completion_log import CompletionLog
 from softrl_jax.rewards.scoring import Scoring, TrainingRewards, names_of
@@ -115,6 +115,7 @@ class TextJob:
             *self.data.paths,
             *(benchmark.source for benchmark in data.benchmarks.values()),
         ]
+        paths += [self.model.adapter] if self.model.adapter else []
         paths += [path for reward in self.rewards for path in reward.reads]
         steps = self.grpo.over(len(data.splits.training)).steps
         config = {**self.config, "grpo": {**self.config["grpo"], "steps": steps}}
@@ -175,7 +176,7 @@ class TextJob:
             started.run.note(inputs=started.run.record["inputs"] | dict.fromkeys(changed))
 
         # Under LoRA the reference is the adapter as it is now, over the one shared base.
-        reference = snapshot(policy.trainable, self.compute.dtype) if grpo.objective.beta else None
+        reference = narrowed(policy.lm.model, policy.trainable) if grpo.objective.beta else None
         indices = shuffled_batches(len(examples), grpo.prompts, step_seed(self.seed, "grpo"))
         completions = CompletionLog(started.run, grpo.objective.scale)
         rewards = TrainingRewards(

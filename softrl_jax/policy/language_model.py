@@ -43,7 +43,8 @@ class Group(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _narrowed(model: Decoder, variables: Variables) -> Variables:
+def narrowed(model: Decoder, variables: Variables) -> Variables:
+    """A copy that takes no gradient and gives the same outputs, in new buffers."""
     return model.for_decoding(snapshot(variables, model.dtype))
 
 
@@ -84,12 +85,23 @@ class LanguageModel:
         """The weights in the sampler's layout and dtype. A collection that is in them already is not copied."""
         return {name: self._moved({name: collection})[name] for name, collection in variables.items()}
 
+    def frozen(self, variables: Variables) -> Variables:
+        """`narrowed`, of weights that it consumes an array at a time, so that the model is never held twice."""
+        wanted = narrowed.eval_shape(self.model, variables)
+
+        def converted(leaf: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
+            if leaf.dtype == like.dtype:
+                return leaf
+            new = leaf.astype(self.model.dtype).view(like.dtype).block_until_ready()
+            leaf.delete()
+            return new
+
+        return jax.tree.map(converted, variables, wanted)
+
     def _moved(self, weights: Variables) -> Variables:
-        dtypes = [
-            [leaf.dtype for leaf in jax.tree.leaves(x)] for x in (weights, _narrowed.eval_shape(self.model, weights))
-        ]
-        if dtypes[0] != dtypes[1]:
-            weights = _narrowed(self.model, weights)  # First, so that only the narrow copy travels.
+        wanted = jax.tree.leaves(narrowed.eval_shape(self.model, weights))
+        if any(leaf.dtype != like.dtype for leaf, like in zip(jax.tree.leaves(weights), wanted, strict=True)):
+            weights = narrowed(self.model, weights)  # First, so that only the narrow copy travels.
         if self.mesh.size == 1:
             return weights
         return jax.device_put(weights, weight_shardings(self.sampler.mesh, weights))

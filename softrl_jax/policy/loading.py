@@ -52,7 +52,7 @@ def load_for_inference(model: str | Path, dtype: str = "bfloat16", **chat: Any) 
         raise UserError(f"dtype must be bfloat16 or float32, not {dtype!r}")
     pretrained = Pretrained.open(name_in(model))
     lm = language_model(pretrained, make_mesh(), dtype, **chat).sampler
-    return lm, pretrained.load(lm.mesh, dtype)
+    return lm, lm.frozen(pretrained.load(lm.mesh, dtype))
 
 
 def chat_options(flags: Mapping[str, Any]) -> dict[str, Any]:

@@ -15,10 +15,10 @@ from softrl_jax.policy.scoring import Sequences
 from softrl_jax.sverl import replay
 from softrl_jax.sverl.objective import mean_weights, partition
 from softrl_jax.sverl.terms import PartitionPenalty, TracedPenalty, Traces, VerifierLoss, direct_term
+from softrl_jax.training.grpo_terms import grpo_term
 from softrl_jax.training.keys import step_seed
 from softrl_jax.training.learner import Learner
 from softrl_jax.training.passes import PassLoss, Term, in_passes
-from softrl_jax.training.text_steps import grpo_term
 from softrl_jax.verifiers.gold import Gold, balanced_weights
 from softrl_jax.verifiers.interface import Case, item_mask, item_weights
 from softrl_jax.verifiers.local_verifier import LocalVerifier

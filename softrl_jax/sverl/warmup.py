@@ -9,8 +9,8 @@ import numpy as np
 
 from softrl_jax.models.decoder import Variables
 from softrl_jax.models.huggingface import Pretrained
-from softrl_jax.models.precision import snapshot
 from softrl_jax.policy.budget import parameters
+from softrl_jax.policy.language_model import narrowed
 from softrl_jax.policy.loading import language_model
 from softrl_jax.rewards.base import Scorer, Setup
 from softrl_jax.rewards.checklist import ChecklistReward
@@ -64,7 +64,7 @@ class WarmedUpChecklist(ChecklistReward):
             model = dataclasses.replace(model, trainable=jax.tree.map(jnp.copy, model.trainable))
         if (gold := self.as_judged(parts.training)) and self.warmup.steps:
             model.trainable = warmed_up(setup, judge, model, self.warmup, gold, self.shared)
-        verifier = LocalVerifier(judge, model.lm, model.frozen | snapshot(model.trainable, compute.dtype))
+        verifier = LocalVerifier(judge, model.lm, model.frozen | narrowed(model.lm.model, model.trainable))
         return self.scorer(setup, lambda variables: verifier, parts.held_out)
 
 

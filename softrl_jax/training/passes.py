@@ -7,6 +7,7 @@ second applies the sum.
 import functools
 from collections import defaultdict
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
 
 import jax
@@ -78,9 +79,19 @@ class Updater:
         self._lm, self._optimizer, self._frozen = lm, optimizer, frozen
         self.gradient = compiled_update(gradient, state.trainable, in_place=False)
         self._apply = compiled_update(Optimizer.apply, state)
+        self._compiling: list[Future[Any]] = []
+
+    def compile_ahead(self, state: State, term: Term) -> None:
+        """Starts compiling the term's first pass on another thread. The next update waits for that."""
+        part = self._lm.place(term.passes[0])
+        lowered = self.gradient.lower(term.loss, state.trainable, self._frozen, part, term.weight)
+        compiler = ThreadPoolExecutor(1)
+        self._compiling = [compiler.submit(lowered.compile)]
+        compiler.shutdown(wait=False)
 
     def __call__(self, state: State, terms: Sequence[Term], step: int, updates: int = 1) -> tuple[State, Metrics]:
         """`updates` steps of the optimiser on the same terms, and their mean metrics."""
+        wait(self._compiling)
         passes = [(term, self._lm.place(part)) for term in terms for part in term.passes]
         if updates > 1:
             variables = self._frozen | state.trainable

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from softrl_jax.models import lora
 from softrl_jax.models.config import ModelConfig
 from softrl_jax.models.decoder import Collection, Variables
-from softrl_jax.models.precision import cast_matrices
 from softrl_jax.models.sizes import adapter_parameters, parameters
 from softrl_jax.policy.budget import Memory
 from softrl_jax.policy.language_model import LanguageModel
@@ -54,7 +53,7 @@ class Policy:
         if "lora" not in base:
             base = base | build_sharded(lm.mesh, with_new_adapter, base["params"])
         frozen = {name: collection for name, collection in base.items() if name != "lora"}
-        return cls(lm, cast_matrices(frozen, lm.model.dtype), {"lora": base["lora"]}, lora_rank, origin)
+        return cls(lm, lm.frozen(frozen), {"lora": base["lora"]}, lora_rank, origin)
 
     def variables(self, trainable: Variables | None = None) -> Variables:
         """All the weights, ready to sample with."""

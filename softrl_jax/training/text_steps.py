@@ -8,27 +8,24 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
-from flax import struct
 
 from softrl_jax.data.examples import Example
-from softrl_jax.models.attention import PAD, Array
+from softrl_jax.models.attention import PAD
 from softrl_jax.models.decoder import Variables
-from softrl_jax.policy.bins import Pass, in_bins
+from softrl_jax.policy.bins import in_bins
 from softrl_jax.policy.chat import Reply
 from softrl_jax.policy.language_model import Group, LanguageModel, in_order
 from softrl_jax.policy.padding import Ids
 from softrl_jax.policy.sampler import Completions
 from softrl_jax.policy.scoring import log_probs
-from softrl_jax.runtime.mesh import to_host
+from softrl_jax.training.grpo_terms import Scored, grpo_term, longest_grpo_term
 from softrl_jax.training.keys import step_key
-from softrl_jax.training.learner import Fixed, Learner, Prepared, rollout_metrics
+from softrl_jax.training.learner import Fixed, Learner, rollout_metrics
 from softrl_jax.training.optimizer import Metrics, State
-from softrl_jax.training.passes import PassLoss, Term, Updater
+from softrl_jax.training.passes import Term, Updater
 
 TRAINING = "grpo"
-Scored = Sequence[tuple[Pass, Array | None]]  # Passes, with the log-probabilities that the reference gives them.
 _log_probs = jax.jit(log_probs, static_argnums=0)
-_weigh = jax.jit(Learner.weigh)
 _rollout_metrics = jax.jit(rollout_metrics)
 
 
@@ -62,57 +59,6 @@ class StepRewards(Protocol):
         """Sees samples, or a part of them, before their rewards are asked for, so that a remote judge can start."""
 
     def reward(self, samples: Samples) -> Rewarded: ...
-
-
-@struct.dataclass
-class GrpoLoss(PassLoss):
-    learner: Learner
-
-    def __call__(self, variables: Variables, batch: Prepared) -> tuple[jax.Array, Metrics]:
-        return self.learner.loss(variables, batch)
-
-    def before_updates(self, variables: Variables, batch: Prepared) -> Prepared:
-        if batch.old_log_probs is not None:
-            return batch
-        return batch._replace(
-            old_log_probs=log_probs(self.learner.model, variables, batch.sequences, self.learner.sampling)
-        )
-
-
-def grpo_term(
-    lm: LanguageModel,
-    learner: Learner,
-    prompts: Sequence[Ids],
-    completions: Completions,
-    rewards: np.ndarray,
-    reference: Scored | None = None,
-    stale: bool = False,
-    masked: np.ndarray | None = None,
-) -> Term:
-    """For completions [B, G, T]. `stale` ones came from earlier weights, so their ratio is to the sampler's."""
-    ids = completions.ids if masked is None else np.where(masked[..., None], PAD, completions.ids)
-    advantages, weights, shares = to_host(_weigh(learner, rewards.astype(np.float32), ids != PAD))
-    if reference is None:
-        if learner.is_led_by_advantage:  # The others' weights stay as they are, and so does the gradient.
-            ids = np.where(advantages[..., None] == 0, PAD, ids)
-            shares = np.where(ids == PAD, 0, shares)
-            shares /= shares.sum() or 1
-        reference = [(part, None) for part in in_bins(lm.budget, prompts, ids, learner.optimizer.micro_batches)]
-    batches = []
-    for part, reference_log_probs in reference:
-        sampled = part.arranged(completions.log_probs)
-        batches.append(
-            Prepared(
-                sequences=part.sequences,
-                sampler_log_probs=sampled,
-                advantages=part.arranged(advantages),
-                weights=part.arranged(weights),
-                shares=part.arranged(shares),
-                old_log_probs=sampled if stale else None,
-                reference_log_probs=to_host(reference_log_probs),
-            )
-        )
-    return Term(GrpoLoss(learner), batches)
 
 
 def _unseen(samples: Samples, whole: bool) -> None:
@@ -177,6 +123,7 @@ class TextStep:
     def __call__(self, state: State, step: int, stop: int) -> tuple[State, Metrics]:
         lm, learner, clock = self.sampler.lm, self.sampler.learner, [time.perf_counter()]
         variables, indices = lm.for_sampling(self.fixed.frozen | state.trainable), self.indices_at(step)
+        self._updater = self._updater or self._new_updater(state, indices)
         if stale := "ahead" in self.memory:
             completions = _from_lists(self.memory["ahead"], self.sampler.group_size, learner.max_new_tokens)
             samples = self.sampler.samples(
@@ -199,7 +146,6 @@ class TextStep:
             grpo_term(lm, learner, prompts, completions, rewarded.rewards, reference, stale, rewarded.masked),
             *rewarded.side_terms,
         ]
-        self._updater = self._updater or Updater(lm, learner.optimizer, self.fixed.frozen, state)
         state, metrics = self._updater(state, terms, step, learner.updates_per_batch)
         if ahead:
             self.memory["ahead"] = _as_lists(ahead)
@@ -214,6 +160,17 @@ class TextStep:
             metrics["entropy"] = -completions.log_probs[completions.ids != PAD].mean()
         missing = np.isnan(rewarded.rewards).mean()
         return state, metrics | rewarded.metrics | {"finished": finished, "missing_rewards": missing}
+
+    def _new_updater(self, state: State, indices: np.ndarray) -> Updater:
+        """For a large model, it compiles a pass of the longest completions while the first batch is sampled."""
+        lm, learner = self.sampler.lm, self.sampler.learner
+        updater = Updater(lm, learner.optimizer, self.fixed.frozen, state)
+        if lm.budget.repays_a_program(lm.budget.update_tokens // 4):
+            prompts = [self.sampler.examples[index].ids for index in indices]
+            has_reference = self.fixed.reference is not None
+            term = longest_grpo_term(lm, learner, prompts, self.sampler.group_size, has_reference)
+            updater.compile_ahead(state, term)
+        return updater
 
     def _sample(self, variables: Variables, step: int) -> tuple[Completions, Samples]:
         # The batch after the last step's is sampled in case the run is made longer, but no judge is paid for it yet.

@@ -55,7 +55,7 @@ def open_verifier(
             beside.budget.beside_sampler(),
             now=beside.chat.now,
         )
-        return LocalVerifier(judge, lm, pretrained.load(lm.mesh, dtype))
+        return LocalVerifier(judge, lm, lm.frozen(pretrained.load(lm.mesh, dtype)))
     raise UserError("here there is no policy to judge with; use verifiers.remote, .local or .from_function")
 
 

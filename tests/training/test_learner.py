@@ -1,5 +1,6 @@
 """The update, and the text step around it."""
 
+import logging
 from types import SimpleNamespace
 
 import jax
@@ -12,15 +13,17 @@ from softrl_jax.models.attention import PAD
 from softrl_jax.models.precision import snapshot
 from softrl_jax.objectives.grpo import Grpo
 from softrl_jax.policy.bins import in_bins
+from softrl_jax.policy.budget import Budget
 from softrl_jax.policy.chat import Chat, Reply
 from softrl_jax.policy.distribution import Sampling
 from softrl_jax.policy.sampler import Completions, Prompts
 from softrl_jax.policy.scoring import Sequences
 from softrl_jax.runtime.mesh import build_sharded, make_mesh
+from softrl_jax.training.grpo_terms import grpo_term
 from softrl_jax.training.learner import Fixed, Learner, Rollouts
 from softrl_jax.training.optimizer import Optimizer, summed_gradients
 from softrl_jax.training.passes import Updater
-from softrl_jax.training.text_steps import GroupSampler, Rewarded, TextStep, grpo_term
+from softrl_jax.training.text_steps import GroupSampler, Rewarded, TextStep
 from tests.support import flat, language_model_of, tiny_decoder
 
 
@@ -158,10 +161,11 @@ def test_from_a_trained_adapter_the_kl_starts_at_zero():
     assert history[0]["kl"] == pytest.approx(0, abs=1e-6) and history[1]["kl"] > 1e-4
 
 
-def test_a_uniform_model_differs_across_rows_and_steps_and_compiles_once(caplog):
+def test_a_uniform_model_differs_across_rows_and_steps_and_compiles_once(caplog, monkeypatch):
+    monkeypatch.setattr(Budget, "repays_a_program", lambda self, tokens: tokens > 1000)  # The update compiles ahead.
     model, variables = tiny_decoder(vocab_size=1000)
-    with jax.log_compiles():
-        seen, _ = steps(model, {}, jax.tree.map(np.zeros_like, variables), 3, threes, learning_rate=0.0)
+    caplog.set_level(logging.DEBUG, "jax._src.dispatch")
+    seen, _ = steps(model, {}, jax.tree.map(np.zeros_like, variables), 3, threes, learning_rate=0.0)
     assert len(np.unique(np.reshape(seen, (-1, 4)), axis=0)) == 3 * 4 * 8
     for program in ("gradient", "apply", "decode", "prefill", "log_probs"):
-        assert caplog.text.count(f"Compiling jit({program})") == 1
+        assert caplog.text.count(f"Finished XLA compilation of jit({program})") == 1
