@@ -36,7 +36,7 @@ def python_of(peer: str, environments: Path) -> str:
     if not (folder / ".installed").exists():
         accelerated = ["jax[cuda12]"] if peer == "tunix" and shutil.which("nvidia-smi") else []
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        pip = [folder / "bin/python", "-m", "pip", "--quiet"]
+        pip = [str(folder / "bin/python"), "-m", "pip", "--quiet"]
         subprocess.run([*pip, "install", *PEERS[peer], *accelerated], check=True)
         subprocess.run([*pip, "uninstall", "--yes", *_NOT_FOR_THIS_TORCH], check=True)
         (folder / ".installed").touch()

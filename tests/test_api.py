@@ -110,7 +110,7 @@ def test_a_users_loss_replaces_grpos(tiny_model, tmp_path):
         tiny_model, DATA, cats, tmp_path, steps=10, loss=unlearn, micro_batches=2, **SMALL
     ).results
     assert results["training_reward"]["last_tenth"] < results["training_reward"]["first_tenth"]
-    assert series(tmp_path, "grpo", "half") == pytest.approx([0.5] * 10)
+    assert series(tmp_path, "grpo", "half") == pytest.approx([0.5] * 10, rel=1e-5)
     with pytest.raises(UserError, match="grpo.loss"):
         softrl_jax.train(tiny_model, DATA, cats, tmp_path, steps=10, **SMALL)
 

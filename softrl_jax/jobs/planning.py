@@ -84,7 +84,7 @@ class Plan:
         for _, sizes, pages in self._sampled():
             pool = (pages + _pages_before(sizes, pages)) * PAGE * budget.cache_token
             sampling.append(
-                pool + sizes.prefill_pages * PAGE * budget.forward_bytes(Shape(PAGE, 1, sizes.tile.pages * PAGE))
+                pool + sizes.prefill_pages * PAGE * budget.forward_bytes(Shape(PAGE, 1, sizes.tile.pages[0] * PAGE))
             )
         return {
             "kept": memory.kept + (_PROCESS if memory.accelerator.platform == "cpu" else 0),

@@ -37,6 +37,9 @@ def read_config(name: str) -> Any:
     return _config_in(folder, base)
 
 
+_random_variables = jax.jit(Decoder.random_variables, static_argnums=0)  # Jitted, so that it is traced only once.
+
+
 @dataclass(frozen=True)
 class Pretrained:
     """Everything about a model but its weights."""
@@ -139,7 +142,7 @@ class Pretrained:
 
     @functools.cached_property
     def _shapes(self) -> dict[str, Any]:
-        return jax.eval_shape(Decoder(self.architecture).random_variables, jax.random.key(0))["params"]
+        return _random_variables.eval_shape(Decoder(self.architecture), jax.random.key(0))["params"]
 
     @functools.cached_property
     def _checkpoint(self) -> Checkpoint | None:

@@ -6,7 +6,9 @@ Attention takes a few pages at a time and stops after the last that a live row h
 Shapes: S shards of the batch, each with its own pages; N tokens; H key-value heads of size D, R query heads to each.
 """
 
+import functools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -72,8 +74,9 @@ class Teams(NamedTuple):
 class Tile(NamedTuple):
     """What attention takes at a time."""
 
-    readers: int
-    pages: int
+    rows: int  # As readers of their own pages.
+    teams: int  # Or pages of a prompt, which also read with many queries.
+    pages: tuple[int, ...]  # As many turns as there are of the first count, then of the next, and so on.
 
 
 class _Sums(NamedTuple):
@@ -129,8 +132,8 @@ class Paged:
 
 def _read(q: jax.Array, positions: jax.Array, tables: Tables, pool: Pool, window: Reach, tile: Tile) -> _Sums:
     """Sums [S, readers · size, H, R, ...] for q [S, readers, size, H, R, D] at positions [S, readers, size]."""
-    shards, readers = positions.shape[:2]
-    at_once = math.gcd(tile.readers, readers)
+    shards, readers, size = positions.shape
+    at_once = math.gcd(tile.rows if size == 1 else tile.teams, readers)
 
     def in_tiles(x: Array) -> Array:
         return x.reshape(shards, -1, at_once, *x.shape[2:]).swapaxes(0, 1)
@@ -140,12 +143,14 @@ def _read(q: jax.Array, positions: jax.Array, tables: Tables, pool: Pool, window
     return _Sums(*(jax.lax.collapse(x.swapaxes(0, 1), 1, 4) for x in sums))
 
 
-def _read_some(q: jax.Array, positions: jax.Array, tables: Tables, pool: Pool, window: Reach, count: int) -> _Sums:
-    """As `_read`, `count` pages at a time, with sums [S, readers, size, H, R, ...]."""
+def _read_some(
+    q: jax.Array, positions: jax.Array, tables: Tables, pool: Pool, window: Reach, turns: Sequence[int]
+) -> _Sums:
+    """As `_read`, for a tile's readers, with sums [S, readers, size, H, R, ...]."""
     q, dtype = jnp.moveaxis(q, 3, 1), q.dtype.name  # [S, H, readers, size, R, D]
 
-    def add_pages(index: jax.Array, sums: _Sums) -> _Sums:
-        pages, starts, counts = (jax.lax.dynamic_slice_in_dim(x, index * count, count, 2) for x in tables)
+    def add_pages(first: jax.Array | int, count: int, turn: jax.Array, sums: _Sums) -> _Sums:
+        pages, starts, counts = (jax.lax.dynamic_slice_in_dim(x, first + turn * count, count, 2) for x in tables)
         offsets = jnp.arange(PAGE)
         key_positions = jnp.where(offsets < counts[..., None], starts[..., None] + offsets, 2**30)
         distance = positions[..., None] - jax.lax.collapse(key_positions, 2)[:, :, None]
@@ -160,5 +165,10 @@ def _read_some(q: jax.Array, positions: jax.Array, tables: Tables, pool: Pool, w
     needed = ((tables.counts > 0) & (tables.starts <= positions.max(-1, keepdims=True))).sum(-1).max()
     zeros = jnp.zeros((*q.shape[:-1], 1))
     # Starting above `_HIDDEN` gives hidden keys no weight, even for a query that sees nothing.
-    sums = jax.lax.fori_loop(0, -(-needed // count), add_pages, _Sums(zeros + _HIDDEN / 2, zeros, jnp.zeros(q.shape)))
+    sums, done = _Sums(zeros + _HIDDEN / 2, zeros, jnp.zeros(q.shape)), jnp.int32(0)
+    for count in turns:
+        # Only the last count may read past the end.
+        times = -((done - needed) // count) if count == turns[-1] else (needed - done) // count
+        sums = jax.lax.fori_loop(0, times, functools.partial(add_pages, done, count), sums)
+        done += times * count
     return _Sums(*(jnp.moveaxis(x, 1, 3) for x in sums))

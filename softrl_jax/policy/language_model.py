@@ -137,7 +137,7 @@ class LanguageModel:
             for index in (row.number // samples for row in finished):
                 unfinished[index] -= 1
                 if not unfinished[index]:
-                    groups.append(Group(index, _padded(rows[index * samples : (index + 1) * samples], max_new_tokens)))
+                    groups.append(Group(index, _taken(rows[index * samples : (index + 1) * samples], max_new_tokens)))
             if groups:
                 yield groups
 
@@ -181,5 +181,9 @@ def in_order(groups: Sequence[Group]) -> Completions[np.ndarray]:
     return Completions(*map(np.stack, zip(*ordered, strict=True)))
 
 
-def _padded(rows: Sequence[Row], width: int) -> Completions[np.ndarray]:
-    return Completions.padded([row.ids for row in rows], [row.log_probs for row in rows], width)
+def _taken(rows: Sequence[Row], width: int) -> Completions[np.ndarray]:
+    """The rows' tokens, which they then drop, so that a large request does not hold them all."""
+    completions = Completions.padded([row.ids for row in rows], [row.log_probs for row in rows], width)
+    for row in rows:
+        row.ids, row.log_probs, row.own = [], [], []
+    return completions

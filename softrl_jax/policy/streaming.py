@@ -24,8 +24,8 @@ _FIRST_PROMPT_TOKENS, _CPU_FIRST_NEW_TOKENS = 128, 256
 _FEWEST_ENTRIES = 64  # Of a table.
 _FEWEST_SLOTS = 16  # With fewer, a step's time is that of reading the weights.
 # A CPU works on what its caches hold. An accelerator takes all readers at once, as each turn of a loop holds it up.
-_CPU_TILE, _CPU_PREFILL_PAGES = Tile(readers=8, pages=1), 6
-_TILE, _PREFILL_PAGES = Tile(readers=1024, pages=16), 128
+_CPU_TILE, _CPU_PREFILL_PAGES = Tile(rows=8, teams=2, pages=(8, 1)), 6
+_TILE, _PREFILL_PAGES = Tile(rows=1024, teams=1024, pages=(16,)), 128
 
 empty_pool = jax.jit(Decoding.empty_pool, static_argnums=(0, 1, 2))
 grown = jax.jit(Decoding.grown, static_argnums=(0, 2))

@@ -11,7 +11,7 @@ from softrl_jax.data.rows import Row
 from tests.data.support import saved, user
 
 RUBRIC = (Item("Kind?", 2), Item("Rude?", -9))
-ENTRIES = [{"criterion": "Kind?", "points": 2, "tags": ["level:example"]}, {"criterion": "Rude?", "points": -9}]
+ENTRIES = [{"criterion": "Kind?", "points": 2, "tags": []}, {"criterion": "Rude?", "points": -9}]
 
 
 def test_public_layouts(tmp_path):

@@ -68,16 +68,18 @@ def test_evaluate_scores_a_run_on_a_file_and_names_bad_rows(command, puzzle_run,
     assert "row 1: the puzzle is too long" in evaluate([{"tokens": tokens[: tokens.index("ANSWER")] * 30 + tokens}])
 
 
-def test_eight_devices_match_one_and_read_its_checkpoint(command, puzzle_run, tmp_path):
+@pytest.mark.parametrize("start_of", ["moved", pytest.param("fresh", marks=pytest.mark.slow)])
+def test_eight_devices_match_one_and_read_its_checkpoint(command, puzzle_run, tmp_path, start_of):
     mesh = {"mesh__fsdp": 2, "mesh__tensor": 2, "grpo__steps": 8}
-    moved = shutil.copytree(puzzle_run, tmp_path / "moved")
-    shutil.rmtree(moved / "checkpoints/grpo/6")
-    finish(start(*zebra(moved, **mesh), devices=8))
-    finish(start(*zebra(tmp_path / "fresh", **mesh, sft__micro_batches=2, grpo__micro_batches=2), devices=8))
-    assert command(*zebra(puzzle_run, grpo__steps=8)) is None
-    for folder in (moved, tmp_path / "fresh"):
-        for phase, name in (("sft", "loss"), ("grpo", "reward"), ("grpo", "grad_norm")):
-            np.testing.assert_allclose(series(folder, phase, name), series(puzzle_run, phase, name), rtol=1e-3)
+    alone, sharded = shutil.copytree(puzzle_run, tmp_path / "alone"), tmp_path / "sharded"
+    if start_of == "moved":
+        shutil.rmtree(shutil.copytree(puzzle_run, sharded) / "checkpoints/grpo/6")
+    else:
+        mesh |= {"sft__micro_batches": 2, "grpo__micro_batches": 2}
+    finish(start(*zebra(sharded, **mesh), devices=8))
+    assert command(*zebra(alone, grpo__steps=8)) is None
+    for phase, name in (("sft", "loss"), ("grpo", "reward"), ("grpo", "grad_norm")):
+        np.testing.assert_allclose(series(sharded, phase, name), series(alone, phase, name), rtol=1e-3)
 
 
 @pytest.mark.slow

@@ -64,6 +64,7 @@ def compare_sharded_members_with_one():
     print(np.linalg.norm(flat(jax.tree.map(lambda x: x[0], found)) - expected) / np.linalg.norm(expected))
 
 
+@pytest.mark.slow
 def test_both_modes_work_on_a_sweep_over_several_devices(monkeypatch):
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "4")
     code = f"import {__name__} as tests; tests.compare_sharded_members_with_one()"

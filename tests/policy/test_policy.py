@@ -27,7 +27,7 @@ def plain_logits(model, variables, ids):
     def norm(x, scale):
         return x / jnp.sqrt((x**2).mean(-1, keepdims=True) + config.norm_eps) * scale["weight"]
 
-    x = params["embedding"][np.array(ids)]
+    x = params["embedding"][jnp.asarray(ids)]
     for index, layer in enumerate(config.layers):
         weights = jax.tree.map(lambda x, index=index: x[index], params["layers"])
         normed = norm(x, weights["attention_norm"])
@@ -66,9 +66,16 @@ def value_and_gradient(function, variables):
 def expected(depth):
     model, variables = tiny_decoder(depth=depth)
     pairs = [(prompt, row) for prompt, group in zip(PROMPTS, COMPLETIONS, strict=True) for row in group]
-    return value_and_gradient(
-        lambda v: jnp.concatenate([plain_log_probs(model, v, *pair) for pair in pairs]), variables
+    ids = np.maximum(padding.pad_right([prompt + row for prompt, row in pairs], 9, 13), 0)  # Causality hides the end.
+    rows, places = np.transpose(
+        [(n, len(prompt) + t) for n, (prompt, row) in enumerate(pairs) for t in range(len(row))]
     )
+
+    def score(variables):
+        logits = jax.vmap(functools.partial(plain_logits, model, variables))(ids)
+        return jax.nn.log_softmax(logits)[rows, places - 1, ids[rows, places]]
+
+    return value_and_gradient(score, variables)
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,7 @@ def test_samples_depend_on_neither_the_slots_nor_the_pool_nor_the_tile(monkeypat
     expected, shapes, decode = completed(most_rows=8), set(), streaming.decode
     monkeypatch.setattr(streaming, "decode", lambda *a: shapes.add((a[2].keys.shape[3], a[3].live.size)) or decode(*a))
     with monkeypatch.context() as patch:  # As on an accelerator, but with a pool that must grow.
-        patch.setattr(streaming, "_CPU_TILE", Tile(readers=1024, pages=2))
+        patch.setattr(streaming, "_CPU_TILE", Tile(rows=1024, teams=1024, pages=(4, 2)))
         patch.setattr(streaming, "_FIRST_PROMPT_TOKENS", -60)
         patch.setattr(streaming, "_FEWEST_ENTRIES", 16)
         patch.setattr(Budget, "repays_a_program", lambda *_: True)

@@ -18,11 +18,11 @@ def step(monkeypatch, items, votes):
     gold = Gold([Case("g", "gold", (Item("a"),))], np.ones((1, 1)))
     cotraining = CoTraining(Stabilisers(4.0, 0.04, "probability", 16, 0.75, 64, 0.8, 0.2), None, gold, 2, (2, 2), 0)
     for method in ("_verifier_term", "_partition_term"):
-        monkeypatch.setattr(CoTraining, method, lambda self, verifier, part, rng: Term(None, part, 0))
+        monkeypatch.setattr(CoTraining, method, lambda self, verifier, part, rng: Term(None, [part]))
     (labelled, penalised), buffer, _ = cotraining.step(None, cases, tally(np.array(votes), Reduction()), {}, 0)
     return (
-        labelled.batch,
-        penalised.batch,
+        labelled.passes[0],
+        penalised.passes[0],
         {label: sorted(entry[1:3] for entry in entries) for label, entries in buffer.items()},
     )
 

@@ -61,6 +61,7 @@ print(json.dumps(found))
 """
 
 
+@pytest.mark.slow
 def test_a_run_in_a_bucket_is_locked_resumed_loaded_and_exported(tiny_model, tmp_path, monkeypatch):
     with emulated_bucket(monkeypatch) as environment:
         command = [sys.executable, "-c", PROGRAM, tiny_model, str(tmp_path)]

@@ -11,9 +11,8 @@ from softrl_jax.policy.sampler import Completions, Prompts
 from softrl_jax.policy.scoring import Sequences, log_probs, log_probs_and_entropies
 from softrl_jax.training.learner import Learner, Rollouts
 from softrl_jax.training.optimizer import Optimizer
-from softrl_jax.training.passes import PackedGroups
-from softrl_jax.training.text_steps import grpo_term
-from tests.support import flat, tiny_decoder
+from softrl_jax.training.grpo_terms import grpo_term
+from tests.support import flat, language_model_of, tiny_decoder
 
 PROMPT = np.array([[3, 1, 4]])
 
@@ -53,8 +52,8 @@ def test_a_truncated_distribution_has_a_finite_entropy_and_gradient_in_chunks():
 def test_a_masked_completion_moves_the_baseline_but_is_neither_in_the_loss_nor_in_its_denominator():
     ids, rewards = np.array([[[5, 2, 2], [6, 0, PAD], [0, PAD, PAD]]]), np.array([[4.0, 1.0, 0.0]])
     learner = Learner(tiny_decoder()[0], 3, Optimizer(0.1), Grpo(), Sampling())
-    step = learner, PackedGroups.of(Prompts.repeated(PROMPT, 3), ids, 100), Completions(ids, np.zeros(ids.shape))
-    batch = grpo_term(*step, rewards, masked=np.array([[True, False, False]])).batch
-    np.testing.assert_allclose(batch.advantages, advantages(rewards), rtol=1e-6)
+    step = language_model_of(learner.model, None), learner, PROMPT.tolist(), Completions(ids, np.zeros(ids.shape))
+    (batch,) = grpo_term(*step, rewards, masked=np.array([[True, False, False]])).passes
+    np.testing.assert_allclose(batch.advantages[:, 1:], advantages(rewards)[:, 1:], rtol=1e-6)
     np.testing.assert_allclose(batch.weights.sum(-1), [[0, 2 / 3, 1 / 3]], rtol=1e-6)
-    assert not grpo_term(*step, rewards, masked=np.ones((1, 3), bool)).batch.weights.any()
+    assert not grpo_term(*step, rewards, masked=np.ones((1, 3), bool)).passes

@@ -72,13 +72,14 @@ def test_reasoned_votes_are_each_items_own_traces(verifier, monkeypatch):
     )
     words = verifier.lm.chat.tokenizer.convert_tokens_to_ids(["Yes", "No", "hen", "fox"])
 
-    def trace(self, prompts, key):
-        """Yes to the item about a hen; No to the rest, but cut off where the trunk holds an item about a fox."""
-        verdict = np.where((prompts.stems == words[2]).any(-1), *words[:2])
-        ending = np.broadcast_to((prompts.trunk == words[3]).any(-1)[:, None] * words[3], verdict.shape)
-        return type("Traces", (), {"ids": np.stack([verdict, ending], -1)})
+    def generate(self, variables, questions, max_new_tokens, sampling, key, votes, batch_size):
+        """Yes to the item about a hen; No to the rest, but cut off in the last case, whose item is about a fox."""
+        traces = [
+            [words[0] if words[2] in ids[-4:] else words[1], words[3] if words[3] in ids else 0] for ids in questions
+        ]
+        return [self.chat.replies(ids, np.array([trace] * votes)) for ids, trace in zip(questions, traces, strict=True)]
 
-    monkeypatch.setattr(LocalVerifier, "trace", trace)
+    monkeypatch.setattr(type(verifier.lm), "generate", generate)
     assert reasoned(CASES, 0).votes[..., 1].tolist() == [[NO, YES, NO], [NO, INVALID, INVALID], [INVALID] * 3]
 
 
