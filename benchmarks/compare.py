@@ -58,23 +58,18 @@ def measure(library: str, flags: argparse.Namespace, module: str, *arguments: st
     return {}
 
 
-def compare_runs(flags: argparse.Namespace) -> None:
+def compare_runs(flags: argparse.Namespace) -> dict[str, Any]:
+    """Returns the figures of our second run, which finds its programs cached."""
     with tempfile.TemporaryDirectory() as cache:
         arguments = flags.model, flags.prompts, cache, flags.run
-        libraries = {
-            "softrl-jax, with an empty cache": "ours",
-            "TRL": "trl",
-            "softrl-jax, with its programs cached": "ours",
-        }
-        runs = {name: measure(x, flags, "benchmarks.whole_run", x, *arguments) for name, x in libraries.items()}
+        cold, theirs, warm = (measure(x, flags, "benchmarks.whole_run", x, *arguments) for x in ("ours", "trl", "ours"))
     print("| whole run | seconds | tokens sampled | peak GB | TRL's time / this |\n|---|---|---|---|---|")
-    for name, run in runs.items():
+    for name, run in (("softrl-jax, with an empty cache", cold), ("softrl-jax, cached", warm), ("TRL", theirs)):
         if run:
-            ratio = runs["TRL"].get("elapsed", float("nan")) / run["elapsed"]
-            print(
-                f"| {name} | {run['elapsed']:.0f} | {run['tokens']:,} | {run['peak_gb']:.1f} | {ratio:.2f}x |",
-                flush=True,
-            )
+            ratio = theirs.get("elapsed", float("nan")) / run["elapsed"]
+            cells = f"{run['elapsed']:.0f} | {run['tokens']:,} | {run['peak_gb']:.1f} | {ratio:.2f}x"
+            print(f"| {name} | {cells} |", flush=True)
+    return warm
 
 
 def compare_sampling(flags: argparse.Namespace) -> None:

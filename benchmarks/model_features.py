@@ -37,7 +37,7 @@ _WEIGHTS, _BODY_WEIGHTS = 134.5e6, 106.2e6
 _LATENCY, _CONCURRENCY = 0.05, 16
 
 
-def random_model(folder: Path, layers: int = 30, **changes: int) -> str:
+def random_model(folder: Path, layers: int = 30, **changes: Any) -> str:
     shape = WORKLOADS["smol"].model | {"num_hidden_layers": layers, **changes}
     config = transformers.AutoConfig.for_model(**shape, eos_token_id=None)
     words = ["Yes", "No", *map(str, range(2, config.vocab_size))]

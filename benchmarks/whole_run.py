@@ -5,6 +5,7 @@ Usage: python -m benchmarks.whole_run {ours,trl} MODEL PROMPTS.jsonl CACHE [RUN]
 
 import json
 import resource
+import statistics
 import sys
 import tempfile
 from typing import Any
@@ -21,18 +22,21 @@ def brevity(completion_ids: list[list[int]], **columns: Any) -> list[float]:
     return [-len(ids) / 1000 + sum(ids) % 997 / 997 for ids in completion_ids]
 
 
-def with_softrl(model: str, rows: Rows, run: Run, folder: str, cache: str) -> int | None:
-    """Returns the accelerator's peak in bytes, if there is one."""
+def with_softrl(model: str, rows: Rows, run: Run, folder: str, cache: str) -> dict[str, float]:
+    """Returns a step's median seconds in each stage, and any accelerator's peak."""
     import softrl_jax
 
     sizes = {"steps": run.steps, "prompts": run.prompts, "group_size": run.group_size, "max_new_tokens": run.new_tokens}
     softrl_jax.train(model, rows, brevity, folder, config={"cache_dir": cache, "learning_rate": 1e-6, **sizes})
     import jax
 
-    return (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
+    with open(f"{folder}/metrics.jsonl", encoding="utf-8") as lines:
+        steps = list(map(json.loads, lines))
+    stages = {name: statistics.median(x[name] for x in steps) for name in ("sampling_seconds", "updating_seconds")}
+    return stages | {"device_bytes": (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0)}
 
 
-def with_trl(model: str, rows: Rows, run: Run, folder: str, cache: str) -> int | None:
+def with_trl(model: str, rows: Rows, run: Run, folder: str, cache: str) -> dict[str, float]:
     import datasets
     import torch
     import trl
@@ -56,16 +60,16 @@ def with_trl(model: str, rows: Rows, run: Run, folder: str, cache: str) -> int |
     trainer = trl.GRPOTrainer(model, brevity, settings, datasets.Dataset.from_list(rows))
     trainer.train()
     trainer.save_model(f"{folder}/model")
-    return torch.cuda.max_memory_allocated() if on_gpu else None
+    return {"device_bytes": torch.cuda.max_memory_allocated() if on_gpu else 0}
 
 
 def main(library: str, model: str, prompts: str, cache: str, name: str = "smol") -> None:
     run, train = RUNS[name], {"ours": with_softrl, "trl": with_trl}[library]
     rows = [{"prompt": [{"role": "user", "content": text}]} for text in prompts_in(prompts, run.steps * run.prompts)]
     with tempfile.TemporaryDirectory() as folder:
-        peak = train(model, rows, run, f"{folder}/run", cache)
-    peak = peak or 1000 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    print(json.dumps({"tokens": sum(_lengths), "peak_gb": peak / 1e9}))
+        figures = train(model, rows, run, f"{folder}/run", cache)
+    peak = figures.pop("device_bytes") or 1000 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    print(json.dumps({"tokens": sum(_lengths), "peak_gb": peak / 1e9, **figures}))
 
 
 if __name__ == "__main__":

@@ -51,7 +51,7 @@ class Run(NamedTuple):
     group_size: int = 8
 
 
-RUNS = {"smol": Run(12, 2, 192), "1.7b": Run(12, 8, 1024)}
+RUNS = {"smol": Run(12, 2, 192), "1.7b": Run(12, 8, 1024), "rehearsal": Run(2, 2, 8)}
 
 
 def prompts_in(path: str, count: int) -> list[str]:

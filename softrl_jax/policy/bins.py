@@ -15,12 +15,13 @@ from jax.typing import ArrayLike
 
 from softrl_jax.models.attention import PAD, Packed, Span, Tree
 from softrl_jax.policy.budget import Budget
-from softrl_jax.policy.padding import Ids, doubled_to
+from softrl_jax.policy.padding import Ids, bucket, doubled_to
 from softrl_jax.policy.scoring import Sequences
 from softrl_jax.runtime.mesh import batch_shards
 
 _USUAL_WIDTH = 256  # Rows are this wide, or as wide as the limit if that is less, until a completion is longer.
 _NARROWEST_TRUNK = 16
+_LONGEST_DOUBLED = 512
 _SPARE_ROWS = 1.2  # Packed rows have gaps, and should not run out before the tokens do.
 _FULL = 0.9  # About how much of a bin whole completions fill.
 
@@ -126,8 +127,8 @@ class Shapes:
 
     def next(self, prompt_tokens: int, tokens_left: int) -> BinShape:
         """For the longest prompt that is left, and the tokens left for each shard."""
-        width = min(doubled_to(self.longest, _USUAL_WIDTH), self.limit)
-        trunk = doubled_to(prompt_tokens - 1, doubled_to(min(width, _USUAL_WIDTH) // 2, _NARROWEST_TRUNK))
+        width = min(_padded_length(self.longest, _USUAL_WIDTH), self.limit)
+        trunk = _padded_length(prompt_tokens - 1, doubled_to(min(width, _USUAL_WIDTH) // 2, _NARROWEST_TRUNK))
         # Enough rows that attention within the trunk, which is repeated for them, is a small part.
         rows = min(doubled_to(math.ceil(2 * trunk / width), 1), self.group_size)
         trunks_a_group = math.ceil(self.group_size / rows)
@@ -150,6 +151,11 @@ class Shapes:
         if left <= quarter:
             return quarter
         return half if left <= _FULL * (half + quarter) else whole
+
+
+def _padded_length(length: int, shortest: int) -> int:
+    """Doubled where that costs only some attention. A long sequence may set the bin's size, so it gets finer steps."""
+    return doubled_to(length, shortest) if length <= _LONGEST_DOUBLED else bucket(length)
 
 
 def _laid_out(own: _Bin, prompts: Sequence[Ids], completions: np.ndarray) -> Pass:

@@ -5,6 +5,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from tests.bucket_support import emulated_bucket
 from tests.support import ROOT
 

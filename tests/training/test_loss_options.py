@@ -9,9 +9,9 @@ from softrl_jax.objectives.grpo import Grpo, advantages
 from softrl_jax.policy.distribution import Sampling
 from softrl_jax.policy.sampler import Completions, Prompts
 from softrl_jax.policy.scoring import Sequences, log_probs, log_probs_and_entropies
+from softrl_jax.training.grpo_terms import grpo_term
 from softrl_jax.training.learner import Learner, Rollouts
 from softrl_jax.training.optimizer import Optimizer
-from softrl_jax.training.grpo_terms import grpo_term
 from tests.support import flat, language_model_of, tiny_decoder
 
 PROMPT = np.array([[3, 1, 4]])
