@@ -93,7 +93,6 @@ def _plain(work: str, workaround: workarounds.Workaround[Any]) -> Trial:
 TRIALS = {
     "narrow_backward": Trial("the gradient of `smol`, 10 layers", products, "product", products.plain_product),
     "transpose": _plain("the gradient of `smol`, 10 layers", products.transpose),
-    "in_row_major": _plain("the gradient of `smol`, 10 layers", products.in_row_major),
     "sliceable": Trial("decoding 2 x 8 rows", layers, "sliceable", lambda stacked, platform: stacked),
     "project_few_rows": _plain("greedy decoding, 64 rows", products.project_few_rows),
     "cos_and_sin": _plain("greedy decoding, 64 rows", workarounds.cos_and_sin),

@@ -36,15 +36,6 @@ def _moved_transpose(x: jax.Array) -> jax.Array:
 
 transpose = Workaround(jnp.matrix_transpose, _moved_transpose)  # Saves 8% of a gradient's time.
 
-# A transpose folded into a batch of products, such as that of attention's heads, also sends it down that path.
-in_row_major = Workaround(jnp.asarray, _row_major)
-
-
-def _narrow_product(left: jax.Array, right: jax.Array, dtype: str, transposed: bool) -> jax.Array:
-    if dtype == "bfloat16" and right.ndim > 2:
-        right = in_row_major(right.astype(dtype))
-    return plain_product(left, right, dtype, transposed)
-
 
 def _rows_first(rows: jax.Array, weights: jax.Array) -> jax.Array:
     """rows [M, K] @ weights [N, K]ᵀ in bfloat16."""
@@ -71,7 +62,7 @@ def product(left: jax.Array, right: jax.Array, dtype: str, transposed: bool) -> 
     """
     if transposed and dtype == "bfloat16" and left.ndim == 2 and len(left) in _ROWS_THAT_PACK_WELL:
         return project_few_rows(left.astype(dtype), right.astype(dtype))
-    return _narrow_product(left, right, dtype, transposed)
+    return plain_product(left, right, dtype, transposed)
 
 
 def _product_jvp(
@@ -84,7 +75,7 @@ def _product_jvp(
         terms.append(_tangent_product.bind(left_tangent, right, dtype=dtype, transposed=transposed))
     if not isinstance(right_tangent, SymbolicZero):
         terms.append(_tangent_product.bind(left, right_tangent, dtype=dtype, transposed=transposed))
-    return _narrow_product(left, right, dtype, transposed), functools.reduce(jnp.add, terms)
+    return plain_product(left, right, dtype, transposed), functools.reduce(jnp.add, terms)
 
 
 def _pull_back(
@@ -93,7 +84,7 @@ def _pull_back(
     """The cotangent of whichever operand is the tangent."""
     cotangent = ad.instantiate_zeros(cotangent).astype(dtype)
     if ad.is_undefined_primal(left):
-        return _narrow_product(cotangent, right, dtype, not transposed).astype(left.aval.dtype), None
+        return plain_product(cotangent, right, dtype, not transposed).astype(left.aval.dtype), None
     first, second = (cotangent, left) if transposed else (left, cotangent)
     first = first.mT if dtype == "float32" else transpose(first)
     return None, plain_product(first, second, dtype, transposed=False).astype(right.aval.dtype)
