@@ -21,7 +21,7 @@ def test_the_readme_example_runs(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     exec(example, names := {})
     assert np.isfinite(series(names["result"].model.removesuffix("/model"), "grpo", "loss")).all()
-    assert re.search(r"\['\w", capsys.readouterr().out)
+    assert re.search(r"\[['\"]\w", capsys.readouterr().out)
 
 
 def brevity(completions, **kwargs):

@@ -96,7 +96,8 @@ class Updater:
         if updates > 1:
             variables = self._frozen | state.trainable
             passes = [(term, _before_updates(term.loss, variables, part)) for term, part in passes]
-        totals: dict[str, Any] = defaultdict(float)
+        # A term may have no passes, as when none of its completions has an advantage.
+        totals: dict[str, Any] = defaultdict(float, {term.name: 0.0 for term in terms if term.name})
         for _ in range(updates):
             state, metrics = self._once(state, passes, step)
             for name, value in metrics.items():

@@ -22,7 +22,7 @@ from softrl_jax.runtime.mesh import build_sharded, make_mesh
 from softrl_jax.training.grpo_terms import grpo_term
 from softrl_jax.training.learner import Fixed, Learner, Rollouts
 from softrl_jax.training.optimizer import Optimizer, summed_gradients
-from softrl_jax.training.passes import Updater
+from softrl_jax.training.passes import Term, Updater
 from softrl_jax.training.text_steps import GroupSampler, Rewarded, TextStep
 from tests.support import flat, language_model_of, tiny_decoder
 
@@ -69,7 +69,8 @@ def test_the_update_does_not_depend_on_the_token_budget(average):
 def first_moments(lm, learner, variables, *arguments):
     """They are a tenth of the gradient."""
     state = build_sharded(lm.mesh, learner.optimizer.init, variables)
-    state, metrics = Updater(lm, learner.optimizer, {}, state)(state, [grpo_term(lm, learner, *arguments)], 0)
+    terms = [grpo_term(lm, learner, *arguments), Term(None, [], name="empty")]
+    state, metrics = Updater(lm, learner.optimizer, {}, state)(state, terms, 0)
     return flat(state.optimizer[0].mu), metrics
 
 
@@ -93,7 +94,7 @@ def test_completions_with_no_advantage_are_left_out_and_the_gradient_stays():
         first_moments(lm, learner, variables, prompts, completions, rewards)[0], whole, atol=1e-7
     )
     moments, metrics = first_moments(lm, learner, variables, prompts, completions, np.ones((3, 3)))
-    assert np.abs(whole).max() > 1e-3 and not moments.any() and metrics == {"loss": 0, "grad_norm": 0}
+    assert np.abs(whole).max() > 1e-3 and not moments.any() and metrics == {"loss": 0, "grad_norm": 0, "empty": 0}
 
 
 def test_entropy_and_kl_are_means_over_tokens_however_the_loss_averages():
