@@ -58,7 +58,7 @@ def random_model(workload: Workload) -> tuple[LanguageModel, Any]:
     words = tokenizers.models.WordLevel({f"t{index}": index for index in range(architecture.vocab_size)})
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words))
     model = decoder(architecture, mesh, "bfloat16")
-    memory = training_memory(architecture, Compute(), mesh, accelerator_of(mesh), 0, True, 0)
+    memory = training_memory(architecture, Compute(), mesh, accelerator_of(mesh), None, True, 0)
     budget = Budget(model, mesh, memory)
     variables = build_sharded(mesh, model.random_variables, jax.random.key(0))
     return LanguageModel(model, Chat(tokenizer, tuple(range(workload.stop_ids))), mesh, budget), variables

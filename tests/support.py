@@ -13,6 +13,8 @@ import numpy as np
 from softrl_jax import cli
 from softrl_jax.models.config import LayerConfig, ModelConfig
 from softrl_jax.models.decoder import Decoder
+from softrl_jax.models.lora import Adapter, Size
+from softrl_jax.models.sizes import block_matrices
 from softrl_jax.policy.budget import Budget, Memory
 from softrl_jax.policy.language_model import LanguageModel
 from softrl_jax.recipes import settings
@@ -68,6 +70,12 @@ TINY_INSTRUCT = {
     "evaluate_every": 0,
     "monitor.enabled": False,
 }
+
+
+def adapter_for(config, rank):
+    """Of every matrix but a router, with a scale of 1."""
+    by_layer = dict.fromkeys(range(len(config.layers)), Size(rank, rank))
+    return Adapter(dict.fromkeys(block_matrices(config).keys() - {"router"}, by_layer), len(by_layer))
 
 
 def config_of(name, tiny, changes=None):

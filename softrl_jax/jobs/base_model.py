@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from softrl_jax.errors import UserError
-from softrl_jax.models.adapter_targets import short_names
+from softrl_jax.models.adapter_targets import Modules, short_names
 from softrl_jax.models.decoder import Variables
 from softrl_jax.models.huggingface import Pretrained
 from softrl_jax.models.lora import Adapter
-from softrl_jax.models.stored_adapter import SUBFOLDER
+from softrl_jax.models.stored_adapter import SUBFOLDER, StoredAdapter
 from softrl_jax.policy.language_model import LanguageModel
 from softrl_jax.policy.loading import language_model
 from softrl_jax.rewards.base import Reward
@@ -74,18 +74,18 @@ class BaseModel:
         has_reference: bool = False,
         rewards: Sequence[Reward] = (),
     ) -> None:
-        self.settings, self.compute, self.seed = settings, compute, seed
+        self.settings = settings
+        self.compute = compute
+        self.seed = seed
         self.pretrained = settings.source.open()
         if settings.adapter:
             self.pretrained = self.pretrained.with_adapter(settings.adapter)
-        self.adapter = _adapter_to_train(settings, self.pretrained)
-        self.lora_rank = self.adapter.rank if self.adapter else 0
+        self.adapter = adapter_to_train(settings, self.pretrained.modules, self.pretrained.adapter)
         chat = {"wrap_text": settings.chat, "template_options": settings.chat_template_kwargs, "now": now}
-        mesh, config = compute.mesh(), self.pretrained.architecture
+        mesh = compute.mesh()
+        config = self.pretrained.architecture
         others = sum(reward.local_parameters(config) for reward in rewards)
-        adapted = list(self.adapter.sizes) if self.adapter else []
-        accelerator = accelerator_of(mesh)
-        memory = training_memory(config, compute, mesh, accelerator, self.lora_rank, has_reference, others, adapted)
+        memory = training_memory(config, compute, mesh, accelerator_of(mesh), self.adapter, has_reference, others)
         self.lm = language_model(self.pretrained, mesh, compute.dtype, compute.remat, compute.attention, memory, **chat)
 
     @functools.cached_property
@@ -98,7 +98,7 @@ class BaseModel:
         if settings.lora_alpha or settings.lora_targets:
             origin = origin, settings.lora_alpha, sorted(settings.lora_targets)
         dtype = self.compute.dtype if self.adapter else "float32"  # Only trained weights need be wide.
-        return Policy.of(self.lm, self._weights(run, dtype), self.lora_rank, self.seed, origin, self.adapter)
+        return Policy.of(self.lm, self._weights(run, dtype), self.adapter, self.seed, origin)
 
     def export(self, trainable: Variables, run: Run) -> None:
         """An adapter is merged into the stored base, not into the rounded copy that training read, and saved alone."""
@@ -117,9 +117,8 @@ class BaseModel:
         return self.settings.source.weights(self.pretrained, self.lm, run, self.compute, dtype)
 
 
-def _adapter_to_train(settings: ModelSettings, pretrained: Pretrained) -> Adapter | None:
+def adapter_to_train(settings: ModelSettings, modules: Modules, stored: StoredAdapter | None) -> Adapter | None:
     """None trains every weight. With a stored adapter, the settings may only repeat its own."""
-    modules, stored = pretrained.modules, pretrained.adapter
     if stored is None:
         if settings.lora_rank:
             return modules.new_adapter(settings.lora_rank, settings.lora_alpha, settings.lora_targets)

@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from softrl_jax.models import lora
 from softrl_jax.models.config import ModelConfig
+from softrl_jax.models.lora import Adapter
 from softrl_jax.models.paged import PAGE
 from softrl_jax.policy import streaming
 from softrl_jax.policy.budget import Budget, Shape
@@ -49,7 +49,7 @@ class Workload:
     grpo: GrpoSettings
     prompt_tokens: int
     new_tokens: int
-    lora_rank: int = 0
+    adapter: Adapter | None = None
     verifier_parameters: int = 0  # Of a local verifier.
     self_verifier: PolicyJudge | None = None
     verifier_batch: int = 0  # Responses in each of a self-verifier's terms.
@@ -67,7 +67,7 @@ class Program(NamedTuple):
 class Plan:
     def __init__(self, workload: Workload, mesh: Mesh, accelerator: Accelerator) -> None:
         self.workload, config, compute = workload, workload.architecture, workload.compute
-        held = workload.lora_rank, bool(workload.grpo.objective.beta), workload.verifier_parameters
+        held = workload.adapter, bool(workload.grpo.objective.beta), workload.verifier_parameters
         memory = training_memory(config, compute, mesh, accelerator, *held)
         model = decoder(config, mesh, compute.dtype, compute.remat, compute.attention, accelerator.platform)
         self.budget = Budget(model, mesh, memory)
@@ -177,13 +177,15 @@ class Plan:
 
     def _weights(self) -> tuple[Any, Any]:
         """The trainable and the frozen ones, as shapes."""
-        model, rank, key = self.lm.model, self.workload.lora_rank, jax.random.key(0)
+        model = self.lm.model
+        adapter = self.workload.adapter
+        key = jax.random.key(0)
         base = jax.eval_shape(model.random_variables, key)
-        if not rank:
+        if adapter is None:
             return base, {}
         frozen = narrowed.eval_shape(model, base)
-        adapter = jax.eval_shape(lambda x: {"lora": lora.new_adapter(x["params"], rank, key)}, base)
-        return adapter, _placed(frozen, weight_shardings(self.lm.mesh, frozen))
+        trainable = {"lora": jax.eval_shape(adapter.initial, base["params"], key)}
+        return trainable, _placed(frozen, weight_shardings(self.lm.mesh, frozen))
 
 
 def _tokens_in(batch: Any) -> int:

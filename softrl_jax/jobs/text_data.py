@@ -11,7 +11,7 @@ from softrl_jax.data.splits import PromptSet, Splits
 from softrl_jax.data.stored import Examples
 from softrl_jax.errors import UserError
 from softrl_jax.jobs.benchmarks import Benchmark
-from softrl_jax.policy.generation import Generation, PromptLengths, encoded, encoded_when_read, within_limit
+from softrl_jax.policy.generation import Generation, encoded, encoded_when_read, within_limit
 from softrl_jax.policy.language_model import LanguageModel
 from softrl_jax.rewards.base import Reward
 from softrl_jax.runtime.digests import digest_of_value
@@ -33,7 +33,6 @@ class TextData(NamedTuple):
     held_out: PromptSet  # Every prompt that is measured, and so must not be trained on.
     skipped: int  # As too long.
     excluded: int  # As held out.
-    lengths: PromptLengths  # Of the training prompts.
 
     def inputs(self) -> dict[str, str]:
         measured = {"validation": self.splits.validation, "held-out": self.splits.held_out}
@@ -65,14 +64,14 @@ def load(
 
     limit = min(settings.max_prompt_tokens, lm.model.config.max_length - max_new_tokens)
     fitting = [within_limit(lm, Examples.of(split), limit, settings.skip_long) for split in splits]
-    skipped = sum(map(len, splits)) - sum(len(part.examples) for part in fitting)
-    splits = Splits(*(part.examples for part in fitting))
+    skipped = sum(map(len, splits)) - sum(map(len, fitting))
+    splits = Splits(*fitting)
     for reward in rewards:
         splits = Splits(*map(reward.prepare, splits))
     splits = Splits(*(encoded_when_read(lm, split, limit) for split in splits))
     # Every evaluation goes through all of these two.
     splits = Splits(splits.training, list(splits.validation), list(splits.held_out))
-    return TextData(splits, benchmarks, held_out, skipped, excluded, fitting[0].lengths)
+    return TextData(splits, benchmarks, held_out, skipped, excluded)
 
 
 def _without(examples: Sequence[Example], held_out: PromptSet, name: str) -> Examples:

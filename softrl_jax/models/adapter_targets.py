@@ -59,7 +59,7 @@ class Modules:
             found |= matches
         return found
 
-    def new_adapter(self, rank: int, alpha: float, targets: Sequence[str]) -> Adapter:
+    def new_adapter(self, rank: int, alpha: float = 0.0, targets: Sequence[str] = ()) -> Adapter:
         """An `alpha` of 0 means the rank."""
         chosen = dict.fromkeys(self.matching(targets), Size(rank, alpha or rank))
         # The checkpoints of GPT-2 runs with no targets have an `a` for each of query, key and value.

@@ -37,6 +37,10 @@ def read_config(name: str) -> Any:
     return _config_in(folder, base)
 
 
+def is_adapter(name: str) -> bool:
+    return (locate(name, _FETCHED) / ADAPTER_CONFIG).exists()
+
+
 _random_variables = jax.jit(Decoder.random_variables, static_argnums=0)  # Jitted, so that it is traced only once.
 
 

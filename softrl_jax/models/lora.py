@@ -76,15 +76,6 @@ class Adapter:
         return {LAYERS: found}
 
 
-def new_adapter(params: Mapping[str, Any], rank: int, key: jax.Array) -> dict[str, Any]:
-    """A "lora" collection with a scale of 1, for every matrix but a router."""
-    blocks = params[LAYERS]
-    matrices = [name for name, arrays in blocks.items() if arrays["weight"].ndim > 2 and name != "router"]
-    layers = blocks["query"]["weight"].shape[0]
-    sizes = dict.fromkeys(range(layers), Size(rank, rank))
-    return Adapter(dict.fromkeys(matrices, sizes), layers).initial(params, key)
-
-
 def factors(collections: Mapping[str, Any], matrix: str) -> dict[str, Any]:
     """One matrix's "a", "b" and any "scale", from the blocks' part of each collection. Empty if it has no adapter."""
     adapters = collections.get("lora", {})

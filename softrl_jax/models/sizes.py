@@ -34,11 +34,9 @@ def active_parameters(config: ModelConfig) -> int:
     return parameters(config) - len(config.layers) * idle * _mlp_parameters(config)
 
 
-def adapter_parameters(config: ModelConfig, rank: int, adapted: Collection[str] = ()) -> int:
-    """With the matrices named in `adapted`, or else all but a router."""
+def adapter_parameters(config: ModelConfig, rank: int, matrices: Collection[str]) -> int:
     shapes = block_matrices(config)
-    names = adapted or shapes.keys() - {"router"}
-    return rank * len(config.layers) * sum(math.prod(shapes[name][:-2]) * sum(shapes[name][-2:]) for name in names)
+    return rank * len(config.layers) * sum(math.prod(shapes[name][:-2]) * sum(shapes[name][-2:]) for name in matrices)
 
 
 def mlp_activations(config: ModelConfig) -> int:

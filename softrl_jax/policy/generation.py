@@ -4,7 +4,7 @@ import functools
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -19,7 +19,6 @@ from softrl_jax.policy.language_model import LanguageModel
 from softrl_jax.policy.prompt_lengths import lengths_within
 
 _LONG_PROMPTS_COUNTED = 1000  # For a refusal, which should not wait for a million to be encoded.
-_TYPICAL_OF = 256  # Prompts.
 
 
 @dataclass(frozen=True)
@@ -53,22 +52,8 @@ def encoded(lm: LanguageModel, examples: Sequence[Example], new_tokens: int) -> 
     return found
 
 
-class PromptLengths(NamedTuple):
-    """In tokens, for shapes that are fixed for a whole run."""
-
-    typical: int  # The median of a sample.
-    at_most: int  # No prompt is longer. Among many prompts, it may be several times the longest.
-
-
-class Fitting(NamedTuple):
-    examples: Examples  # Without their ids.
-    lengths: PromptLengths
-
-
-def within_limit(lm: LanguageModel, examples: Examples, limit: int, skip_long: bool) -> Fitting:
+def within_limit(lm: LanguageModel, examples: Examples, limit: int, skip_long: bool) -> Examples:
     """Those with at most `limit` tokens. A prompt is never cut: one too long is refused, or skipped and counted."""
-    if not examples:
-        return Fitting(examples, PromptLengths(0, 0))
     lengths, long = np.zeros(len(examples), int), []
     for position, tokens in lengths_within(lm.chat, examples, limit):
         lengths[position] = tokens
@@ -84,11 +69,7 @@ def within_limit(lm: LanguageModel, examples: Examples, limit: int, skip_long: b
         logging.getLogger(__name__).warning(
             "skipped %d of %d prompts as longer than %d tokens", len(long), len(examples), limit
         )
-    fits = lengths <= limit
-    kept = examples.select(fits)
-    sample = kept.select(np.random.default_rng(0).choice(len(kept), min(len(kept), _TYPICAL_OF), replace=False))
-    typical = np.median([len(ids) for ids in lm.chat.encode_examples(list(sample))])
-    return Fitting(kept, PromptLengths(int(typical), int(lengths[fits].max())))
+    return examples.select(lengths <= limit)
 
 
 def encoded_when_read(lm: LanguageModel, examples: Sequence[Example], limit: int) -> Examples:

@@ -12,13 +12,12 @@ Widths = tuple[int, int]  # Of trunks, and of what follows them.
 NARROWEST = 16, 4
 
 
-def bucket(size: int, smallest: int = 16, limit: int | None = None, per_doubling: int = 2) -> int:
-    """The next of ..., 16, 24, 32, 48, 64, ..., or `limit` if that is less."""
+def bucket(size: int, smallest: int = 16, per_doubling: int = 2) -> int:
+    """The next of ..., 16, 24, 32, 48, 64, ..."""
     wanted = max(size, smallest)
     next_power_of_two = 1 << (wanted - 1).bit_length()
     spacing = max(next_power_of_two // (2 * per_doubling), 1)
-    rounded = round_up(wanted, spacing)
-    return rounded if limit is None else min(rounded, max(limit, size))
+    return round_up(wanted, spacing)
 
 
 def doubled_to(size: int, smallest: int) -> int:

@@ -9,12 +9,14 @@ from jax.sharding import AbstractMesh, AxisType
 from ml_collections import ConfigDict
 
 from softrl_jax.jobs import testbed
+from softrl_jax.jobs.base_model import adapter_to_train
 from softrl_jax.jobs.planning import Plan, Workload
-from softrl_jax.models.architectures import translate
-from softrl_jax.models.config import ModelConfig
-from softrl_jax.models.huggingface import read_config
-from softrl_jax.policy.budget import parameters
-from softrl_jax.recipes import instruct, puzzles, sections, settings
+from softrl_jax.models.adapter_targets import Modules
+from softrl_jax.models.huggingface import is_adapter, read_config
+from softrl_jax.models.lora import Adapter
+from softrl_jax.models.sizes import parameters
+from softrl_jax.models.stored_adapter import StoredAdapter
+from softrl_jax.recipes import instruct, puzzles, sections, settings, text
 from softrl_jax.runtime.accelerators import Accelerator
 from softrl_jax.runtime.mesh import AXES, Mesh, batch_shards, mesh_shape
 from softrl_jax.verifiers.judges import PolicyJudge
@@ -32,10 +34,12 @@ def plan(config: ConfigDict, devices: int | list[jax.Device], accelerator: Accel
         compute = dataclasses.replace(compute, token_budget=2 * trunks * (prompt_tokens + grpo.group_size * new_tokens))
         return Plan(Workload(puzzles.architecture(config), compute, grpo, prompt_tokens, new_tokens), mesh, accelerator)
 
-    policy, section = _architecture(config, config.model.name), config.verifier
-    workload = Workload(policy, compute, grpo, prompt_tokens, config.grpo.max_new_tokens, config.model.lora_rank)
+    modules = _modules(config, config.model.name)
+    adapter = _adapter(config, modules)
+    workload = Workload(modules.architecture, compute, grpo, prompt_tokens, config.grpo.max_new_tokens, adapter)
+    section = config.verifier
     if section.kind == "local":
-        verifier = _architecture(config, section.model or config.model.name)
+        verifier = _modules(config, section.model or config.model.name).architecture
         workload = dataclasses.replace(workload, verifier_parameters=parameters(verifier))
     if section.kind == "self" and isinstance(judge := instruct.judge(section), PolicyJudge):
         learns = config.sverl.verifier_weight or config.sverl.partition_weight
@@ -52,7 +56,14 @@ def _mesh(devices: int | list[jax.Device], fsdp: int, tensor: int) -> Mesh:
     return jax.sharding.Mesh(np.reshape(np.array(devices), mesh_shape(len(devices), fsdp, tensor)), AXES, kinds)
 
 
-def _architecture(config: ConfigDict, name: str) -> ModelConfig:
+def _modules(config: ConfigDict, name: str) -> Modules:
     if name == testbed.NAME:
-        return testbed.untrained(config.testbed.layers, config.testbed.width, config.testbed.heads).architecture
-    return translate(read_config(name))
+        return testbed.untrained(config.testbed.layers, config.testbed.width, config.testbed.heads).modules
+    return Modules.of(read_config(name))
+
+
+def _adapter(config: ConfigDict, modules: Modules) -> Adapter | None:
+    name, stored = config.model.name, config.model.adapter
+    if name != testbed.NAME and is_adapter(name):
+        stored = name
+    return adapter_to_train(text.model(config), modules, StoredAdapter.open(stored, modules) if stored else None)

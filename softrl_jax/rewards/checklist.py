@@ -19,8 +19,8 @@ from softrl_jax.models.architectures import translate
 from softrl_jax.models.config import ModelConfig
 from softrl_jax.models.decoder import Variables
 from softrl_jax.models.huggingface import read_config
+from softrl_jax.models.sizes import parameters
 from softrl_jax.objectives.checklist import ITEM_SCORES, Reduction
-from softrl_jax.policy.budget import parameters
 from softrl_jax.policy.chat import Reply
 from softrl_jax.policy.thinking import answer_of
 from softrl_jax.rewards.base import Reward, Scorer, Setup

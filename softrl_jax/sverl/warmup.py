@@ -9,7 +9,7 @@ import numpy as np
 
 from softrl_jax.models.decoder import Variables
 from softrl_jax.models.huggingface import Pretrained
-from softrl_jax.policy.budget import parameters
+from softrl_jax.models.sizes import parameters
 from softrl_jax.policy.language_model import narrowed
 from softrl_jax.policy.loading import language_model
 from softrl_jax.rewards.base import Scorer, Setup
@@ -38,34 +38,35 @@ class WarmedUpChecklist(ChecklistReward):
     shared: bool = False  # The policy starts from the warmed-up weights too.
 
     def start(self, setup: Setup) -> Scorer:
-        judge, compute, model = self.judge, setup.compute, setup.policy
+        judge = self.judge
+        model = setup.policy
         assert isinstance(judge, LocalJudge)
         parts = self.gold_parts(setup, trains=bool(self.warmup.steps))
         if judge.model:
-            pretrained = Pretrained.open(judge.model)
-            config, policy = pretrained.architecture, model.lm.budget
-            others = parameters(policy.model.config) * 2  # The policy's weights wait in float32.
-            memory = training_memory(
-                config, compute, policy.mesh, policy.memory.accelerator, model.lora_rank, False, others
-            )
-            memory = dataclasses.replace(memory, kept=max(memory.kept, policy.beside_sampler().kept))
-            lm = language_model(
-                pretrained,
-                model.lm.mesh,
-                compute.dtype,
-                compute.remat,
-                compute.attention,
-                memory,
-                now=model.lm.chat.now,
-            )
-            origin = digest_of_files(pretrained.files(), compute.cache)
-            model = Policy.of(lm, pretrained.load(lm.mesh), model.lora_rank, setup.seed, origin)
+            model = _own_model(judge.model, setup)
         elif not self.shared:
             model = dataclasses.replace(model, trainable=jax.tree.map(jnp.copy, model.trainable))
         if (gold := self.as_judged(parts.training)) and self.warmup.steps:
             model.trainable = warmed_up(setup, judge, model, self.warmup, gold, self.shared)
         verifier = LocalVerifier(judge, model.lm, model.frozen | narrowed(model.lm.model, model.trainable))
         return self.scorer(setup, lambda variables: verifier, parts.held_out)
+
+
+def _own_model(name: str, setup: Setup) -> Policy:
+    """A verifier's, ready to train. Its own adapter goes on training; else it gets a new one if the policy has."""
+    compute, policy = setup.compute, setup.policy
+    pretrained = Pretrained.open(name)
+    adapter = pretrained.adapter.adapter if pretrained.adapter else None
+    if adapter is None and policy.adapter:
+        adapter = pretrained.modules.new_adapter(policy.adapter.rank)
+    mesh, budget = policy.lm.mesh, policy.lm.budget
+    others = parameters(budget.model.config) * 2  # The policy's weights wait in float32.
+    memory = training_memory(pretrained.architecture, compute, mesh, budget.memory.accelerator, adapter, False, others)
+    memory = dataclasses.replace(memory, kept=max(memory.kept, budget.beside_sampler().kept))
+    lm = language_model(
+        pretrained, mesh, compute.dtype, compute.remat, compute.attention, memory, now=policy.lm.chat.now
+    )
+    return Policy.of(lm, pretrained.load(mesh), adapter, setup.seed, digest_of_files(pretrained.files(), compute.cache))
 
 
 def warmed_up(
@@ -91,13 +92,11 @@ class _WarmupBatches:
     def __init__(
         self, verifier: LocalVerifier, model: Policy, settings: SupervisedSettings, gold: Gold, shared: bool, seed: int
     ) -> None:
-        self._verifier, self._chat, self._settings, self._gold, self._shared = (
-            verifier,
-            model.lm.chat,
-            settings,
-            gold,
-            shared,
-        )
+        self._verifier = verifier
+        self._chat = model.lm.chat
+        self._settings = settings
+        self._gold = gold
+        self._shared = shared
         self._indices = shuffled_batches(len(gold.cases), settings.batch_size, step_seed(seed, "warmup"))
         self._widths = usual_widths(verifier, gold)
 

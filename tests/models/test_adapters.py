@@ -16,7 +16,6 @@ from safetensors.numpy import load_file, save_file
 import softrl_jax
 from softrl_jax import UserError
 from softrl_jax.jobs.base_model import BaseModel, ModelSettings, StoredModel
-from softrl_jax.models import lora
 from softrl_jax.models.adapter_targets import Modules
 from softrl_jax.models.huggingface import Pretrained, read_config
 from softrl_jax.runtime.mesh import make_mesh
@@ -135,7 +134,6 @@ def test_the_default_adapter_has_the_arrays_that_stored_runs_hold(family):
     params = {"layers": {name: {"weight": np.zeros(shape)} for name, shape in modules.shapes.items()}}
     adapter = modules.new_adapter(2, 0, ())
     shapes = jax.eval_shape(lambda: adapter.initial(params, jax.random.key(0)))
-    assert shapes == jax.eval_shape(lambda: lora.new_adapter(params, 2, jax.random.key(0)))
     assert {name: set(pair) for name, pair in shapes["layers"].items()} == dict.fromkeys(modules.shapes, {"a", "b"})
     assert adapter.scales() == {}
 

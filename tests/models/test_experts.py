@@ -7,12 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from softrl_jax.models import experts, lora, sizes
+from softrl_jax.models import experts, sizes
 from softrl_jax.models.attention import PAD, Tree
 from softrl_jax.models.block import Block
 from softrl_jax.models.config import Experts, LayerConfig, ModelConfig
 from softrl_jax.models.decoder import Decoder
 from softrl_jax.training.optimizer import Optimizer
+from tests.support import adapter_for
 
 IDS = np.random.default_rng(0).integers(0, 11, (2, 24))
 
@@ -79,10 +80,11 @@ def test_the_work_follows_the_experts_that_are_used():
 
 def test_the_counts_are_those_of_the_arrays():
     model, variables = mixture(layers=2)
-    adapter = jax.eval_shape(lambda: lora.new_adapter(variables["params"], 3, jax.random.key(0)))
+    adapter = adapter_for(model.config, 3)
+    arrays = jax.eval_shape(adapter.initial, variables["params"], jax.random.key(0))
     norms = 5 * model.config.width
     assert sizes.parameters(model.config) == sum(x.size for x in jax.tree.leaves(variables)) - norms
-    assert sizes.adapter_parameters(model.config, 3) == sum(x.size for x in jax.tree.leaves(adapter))
+    assert sizes.adapter_parameters(model.config, 3, adapter.sizes) == sum(x.size for x in jax.tree.leaves(arrays))
 
 
 def test_muon_treats_each_expert_as_a_matrix_of_its_own():

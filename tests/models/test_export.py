@@ -11,7 +11,7 @@ import transformers
 from safetensors.numpy import load_file
 
 from softrl_jax.errors import UserError
-from softrl_jax.models import export, export_weights, lora, stored
+from softrl_jax.models import export, export_weights, stored
 from softrl_jax.models.architectures import translate
 from softrl_jax.models.decoder import Decoder
 from softrl_jax.models.huggingface import Pretrained
@@ -167,7 +167,7 @@ def test_an_adapter_alone_is_merged_into_the_stored_weights(family, tmp_path, mo
     monkeypatch.setattr(stored, "_BLOCK_VALUES", 50)
     model, rng = checkpoint(tmp_path / "base", "bfloat16", family), np.random.default_rng(1)
     params = model.load(make_mesh())["params"]
-    shapes = jax.eval_shape(lambda: lora.new_adapter(params, 2, jax.random.key(0)))
+    shapes = jax.eval_shape(lambda: model.modules.new_adapter(2).initial(params, jax.random.key(0)))
     adapter = jax.tree.map(lambda x: rng.normal(size=x.shape).astype("float32"), shapes)
     model.export({"lora": adapter}, tmp_path / "export", dtype="float32")
     expected = jax.tree.map(np.asarray, params)

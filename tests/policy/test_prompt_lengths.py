@@ -120,9 +120,9 @@ def test_a_long_prompt_is_refused_or_skipped_and_the_rest_are_encoded_when_read(
     examples = read_prompts([*["the cat"] * 50, "cat " * 200, "the mat"])
     with pytest.raises(UserError, match="row 51: the prompt is too long.* leave 150. data.skip_long skips all 1 such"):
         generation.within_limit(lm, examples, LIMIT, skip_long=False)
-    kept, lengths = generation.within_limit(lm, examples, LIMIT, skip_long=True)
+    kept = generation.within_limit(lm, examples, LIMIT, skip_long=True)
     (ids,) = lm.chat.encode(["the mat"])
-    assert len(kept) == 51 and lengths.typical == len(ids) <= lengths.at_most <= LIMIT
+    assert len(kept) == 51
     encoded = generation.encoded_when_read(lm, kept, LIMIT)
     assert encoded[50].ids == list(encoded[50:])[0].ids == ids
     with pytest.raises(UserError, match="row 51: the prompt is too long"):

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from softrl_jax.data.examples import Example
-from softrl_jax.models import lora
 from softrl_jax.models.attention import PAD
 from softrl_jax.models.precision import snapshot
 from softrl_jax.objectives.grpo import Grpo
@@ -24,7 +23,7 @@ from softrl_jax.training.learner import Fixed, Learner, Rollouts
 from softrl_jax.training.optimizer import Optimizer, summed_gradients
 from softrl_jax.training.passes import Term, Updater
 from softrl_jax.training.text_steps import GroupSampler, Rewarded, TextStep
-from tests.support import flat, language_model_of, tiny_decoder
+from tests.support import adapter_for, flat, language_model_of, tiny_decoder
 
 
 def test_micro_batches_of_uneven_lengths_give_one_gradient():
@@ -157,7 +156,7 @@ def test_further_updates_on_a_batch_are_clipped():
 
 def test_from_a_trained_adapter_the_kl_starts_at_zero():
     model, base = tiny_decoder()
-    adapter = jax.tree.map(lambda x: x + 0.2, lora.new_adapter(base["params"], 2, jax.random.key(0)))
+    adapter = jax.tree.map(lambda x: x + 0.2, adapter_for(model.config, 2).initial(base["params"], jax.random.key(0)))
     history = steps(model, base, {"lora": adapter}, 2, lambda ids: ids.mean(-1))[1]
     assert history[0]["kl"] == pytest.approx(0, abs=1e-6) and history[1]["kl"] > 1e-4
 
