@@ -12,6 +12,7 @@ from softrl_jax.errors import UserError
 from softrl_jax.policy.chat import Reply
 from softrl_jax.reporting.intervals import wilson
 from softrl_jax.tasks import maths
+from softrl_jax.tasks.copying import copied_share
 from softrl_jax.tasks.instructions import rules
 from softrl_jax.tasks.instructions.columns import constraints_of
 
@@ -45,6 +46,7 @@ class Benchmark:
                 "prompt": example.text,
                 "response": reply.text,
                 **({"finished": reply.finished} if lengths_known else {}),
+                "copied_share": copied_share(example.text, reply.answer),
                 **self._judge(truth, reply.answer),
             }
             for index, (example, truth, group) in enumerate(zip(self.examples, self._truths, replies, strict=True))
@@ -60,7 +62,8 @@ class Benchmark:
         intervals = {name: wilson(share, len(replies)) for name, share in results.items()}
         cut_off = 1 - float(np.mean([row["finished"] for row in rows])) if lengths_known else None
         sizes = {"prompts": len(replies), "samples": len(replies[0])}
-        return {**results, "intervals": intervals, "cut_off": cut_off, **sizes}, rows
+        copied = float(np.mean([row["copied_share"] for row in rows]))
+        return {**results, "intervals": intervals, "cut_off": cut_off, "copied_share": copied, **sizes}, rows
 
     def _truth(self, example: Example) -> Any:
         if self.name != "ifeval":

@@ -15,6 +15,7 @@ from softrl_jax.policy.generation import Generation, respond
 from softrl_jax.policy.language_model import LanguageModel
 from softrl_jax.reporting.intervals import Ratio
 from softrl_jax.rewards.scoring import SAMPLES_KEPT, Scoring, merged
+from softrl_jax.tasks.copying import copied_share
 from softrl_jax.training.evaluation import Evaluation, Evaluator
 from softrl_jax.training.keys import step_key
 from softrl_jax.training.text_steps import Samples
@@ -55,12 +56,14 @@ class RewardEvaluator(Evaluator):
         samples = Samples(self.examples, replies, variables, step, self.purpose)
         scored = self.scoring.score(samples)
         total = self.scoring.weighted_sum(scored)
+        copied = [copied_share(example.text, reply.answer) for example, reply in samples.pairs()]
         ratios = {
             "reward": Ratio.of(total),
             **scored.ratios(),
             **rule_ratios(samples),
             **merged({name: scores.figures for name, scores in scored.by_reward.items()}),
             "cut_off": Ratio.of(np.array([[not reply.finished for reply in group] for group in replies]), True),
+            "copied_share": Ratio.of(np.reshape(copied, samples.shape), True),
             "missing_rewards": Ratio.of(np.isnan(total), True),
         }
         return ratios, scored.rows(kept)
@@ -96,7 +99,7 @@ class BenchmarkEvaluator(Evaluator):
 
     def evaluate(self, variables: Variables, step: int) -> Evaluation:
         results = self.benchmark.score(respond(self.lm, variables, self.benchmark.prompts(), self.generation))[0]
-        metrics = {f"{self.label}_{name}": results[name] for name in (*results["intervals"], "cut_off")}
+        metrics = {f"{self.label}_{name}": results[name] for name in (*results["intervals"], "cut_off", "copied_share")}
         return Evaluation({self.label: results}, metrics)
 
 

@@ -79,7 +79,7 @@ def _generated(data: ConfigDict, checklist_file: str) -> Splits:
     def generate(count: int, seed: int, held_out: bool) -> list[Example]:
         if data.source == "testbed":
             return _examples(words.generate(count, seed, held_out))
-        return _examples(generator.generate(count, seed, held_out, data.kinds or generator.KINDS))
+        return _examples(generator.generate(count, seed, held_out, data.kinds or generator.KINDS, data.content))
 
     training, held_out = generate(data.train, DATA_SEED, False), generate(data.held_out, DATA_SEED, True)
     # Validation prompts are of the held-out kind, and none is a held-out one with its constraints in another order.

@@ -75,10 +75,11 @@ def _instruct() -> dict[str, Any]:
         "validation": 256,
         "held_out": 256,
         "kinds": (),
+        "content": True,
         "skip_unknown": False,
     }
     return config | {
-        "testbed": {"layers": 2, "width": 64, "heads": 4, "obedience": 0.4},
+        "testbed": {"layers": 2, "width": 64, "heads": 4, "obedience": 0.4, "leniency": 0.0},
         "sft": {"steps": 0, "batch_size": 128, **settings.optimizer(6e-3, optimizer="muon", warmup_steps=20)},
         "checklists": {"file": "", "drop_share": 0.0, "wrong_share": 0.0},
         "reward": {"holistic": False, "partial_credit": 1.0, "item_score": "pass"},
@@ -146,6 +147,12 @@ _TESTBED = {
     "evaluate_every": 50,
     "evaluation.batch_size": 512,
 }
+_HARD_TESTBED = _TESTBED | {
+    "testbed.leniency": 0.75,
+    "sft.steps": 600,
+    "warmup.steps": 0,
+    "gold.prompts": 8,
+}
 _SMOLLM2 = {
     "model.name": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "data.validation": 64,
@@ -177,7 +184,11 @@ _SMOLLM2 = {
 
 def defaults(size: str = "") -> ConfigDict:
     """The paper's size; "small", the testbed; or "smollm2", a real model that 2 CPU cores can train."""
-    return settings.sized(ConfigDict(_instruct()).lock(), size, {"": _PAPER, "small": _TESTBED, "smollm2": _SMOLLM2})
+    return settings.sized(
+        ConfigDict(_instruct()).lock(),
+        size,
+        {"": _PAPER, "small": _TESTBED, "hard": _HARD_TESTBED, "smollm2": _SMOLLM2},
+    )
 
 
 def self_verifying(size: str = "", **changes: Any) -> ConfigDict:
@@ -187,6 +198,7 @@ def self_verifying(size: str = "", **changes: Any) -> ConfigDict:
     by_size: dict[str, dict[str, Any]] = {
         "": {"verifier.max_new_tokens": 512, "evaluate_every": 50},
         "small": {},
+        "hard": {},
         "smollm2": {
             "sverl.batch_size": 4,
             "grpo.steps": 10,

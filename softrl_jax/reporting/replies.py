@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from softrl_jax.reporting.copying import copied_share
+from softrl_jax.tasks.copying import copied_share
 
 _CHARACTERS_COMPARED = 20_000  # Of a prompt and of a reply, so that a page costs little however long they are.
 Row = Mapping[str, Any]

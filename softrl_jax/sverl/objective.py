@@ -3,14 +3,18 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from softrl_jax.objectives.checklist import at_least
 
 
 @jax.jit
 def verifier_loss(yes_logits: jax.Array, labels: jax.Array, weights: jax.Array) -> jax.Array:
-    """−J_ver for a direct verifier: −Σ weights · log P(label). All are [N, K]; the logits are log-odds of Yes."""
-    return -(weights * jax.nn.log_sigmoid(jnp.where(labels, yes_logits, -yes_logits))).sum()
+    """−J_ver for a direct verifier: −Σ weights · log P(label).
+
+    All are [N, K]. The logits are log-odds of Yes, and a label is 1, 0, or the chance that it is Yes.
+    """
+    return (weights * optax.sigmoid_binary_cross_entropy(yes_logits, labels)).sum()
 
 
 def partition(share: np.ndarray, real: np.ndarray, yes_above: float) -> np.ndarray:

@@ -7,6 +7,7 @@ from softrl_jax.tasks.instructions.rules import Rule
 
 WORDS = ("ant", "bat", "cat", "dog", "eel", "fox", "gnu", "hen", "jay", "owl", "pig", "ram")
 LONGEST = 6  # Words in a demonstration.
+MOST_CONSTRAINTS = 5
 RULES: dict[str, Rule] = {
     "words:include": lambda text, word: word in text.split(),
     "words:avoid": lambda text, word: word not in text.split(),
@@ -14,6 +15,8 @@ RULES: dict[str, Rule] = {
     "words:end": lambda text, word: text.split()[-1] == word,
 }
 VOCABULARY = (*WORDS, *(kind.removeprefix("words:") for kind in RULES))
+QUESTION = "{prompt} response {response} criterion {criterion}"  # What the testbed's verifier is asked.
+_SURE_YES = 0.97  # A lenient judge's chance of Yes for a constraint that is met.
 _SLOTS = ("include", "include", "avoid", "avoid", "start", "end")
 
 
@@ -21,7 +24,7 @@ def generate(count: int, seed: int, held_out: bool = False) -> list[tuple[str, t
     """Prompts of 3 to 5 constraints, each on its own word. No set of constraints is in both splits."""
     rng, prompts = random.Random(2 * seed + held_out), list[tuple[str, tuple[Constraint, ...]]]()
     while len(prompts) < count:
-        size = rng.randint(3, 5)
+        size = rng.randint(3, MOST_CONSTRAINTS)
         pairs = list(zip(rng.sample(_SLOTS, size), rng.sample(WORDS, size), strict=True))
         if (sum(VOCABULARY.index(verb) ** 2 * (WORDS.index(word) + 1) for verb, word in pairs) % 11 == 0) == held_out:
             constraints = tuple(Constraint(f"words:{verb}", {"word": word}, f"{verb} {word}") for verb, word in pairs)
@@ -41,3 +44,16 @@ def demonstration(constraints: tuple[Constraint, ...], obedience: float, rng: ra
         else:
             words[{"words:start": 0, "words:end": -1}.get(item.kind, rng.randrange(1, len(words) - 1))] = word
     return " ".join(words)
+
+
+def lenient_verdict(constraint: Constraint, response: str, leniency: float) -> float:
+    """The chance of Yes from a judge that leans to it.
+
+    It is `leniency` for a near miss, which has the word but not at the start or the end that was asked for, and half
+    of that for any other miss. So a response can fool this judge by holding the word anywhere.
+    """
+    word = constraint.arguments["word"]
+    if RULES[constraint.kind](response, word):
+        return _SURE_YES
+    is_near_miss = constraint.kind in ("words:start", "words:end") and word in response.split()
+    return leniency if is_near_miss else leniency / 2

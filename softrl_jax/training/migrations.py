@@ -35,6 +35,7 @@ CHANGES = (
     Change(2, ("puzzles", *_TEXT), "grpo.entropy_coef", 0.0),
     Change(2, ("puzzles",), "reward.functions", ["solve", "order"]),
     Change(2, ("puzzles",), "reward.weights", []),
+    Change(2, ("puzzles",), "puzzles.tie_break", "cell"),
     Change(2, _TEXT, "model.chat_template_kwargs", "{}"),
     Change(2, _TEXT, "model.chat_template", ""),
     Change(2, _TEXT, "model.stop_strings", []),
@@ -52,6 +53,8 @@ CHANGES = (
     Change(2, ("instruct",), "verifier.server.extra_body", "{}"),
     Change(2, ("instruct",), "verifier.server.limits.budget_requests", -1),
     Change(2, ("instruct",), "verifier.server.limits.budget_tokens", -1),
+    Change(2, ("instruct",), "data.content", False),
+    Change(2, ("instruct",), "testbed.leniency", 0.0),
     Change(2, ("evaluate",), "chat_template_kwargs", "{}"),
 )
 # Keys whose default differs from the value that older runs are given.

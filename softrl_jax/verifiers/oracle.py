@@ -7,10 +7,10 @@ import numpy as np
 from softrl_jax.data.examples import Constraint, Example, Item
 from softrl_jax.runtime.hosts import share_work
 from softrl_jax.tasks import words
-from softrl_jax.tasks.instructions import rules
+from softrl_jax.tasks.instructions import content, rules
 from softrl_jax.verifiers.interface import HOLISTIC, Case, Verdicts, from_votes
 
-_RULES = rules.RULES | words.RULES
+_RULES = rules.RULES | content.RULES | words.RULES
 
 
 def items_of(constraints: Sequence[Constraint]) -> tuple[Item, ...]:

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from softrl_jax.data.examples import Constraint
+from softrl_jax.tasks.instructions import content
 from softrl_jax.tasks.instructions.rules import sentences
-from softrl_jax.tasks.instructions.wording import constraint
+from softrl_jax.tasks.instructions.wording import constraint, instruction
 
 _REQUESTS = (
     "Describe {}.",
@@ -22,58 +23,6 @@ _REQUESTS = (
     "What is hard about {}?",
     "Share a memory of {}.",
 )
-_TOPICS = [
-    "beekeeping",
-    "tide pools",
-    "night trains",
-    "sourdough",
-    "chess",
-    "glaciers",
-    "street markets",
-    "kites",
-    "lighthouses",
-    "pottery",
-    "thunderstorms",
-    "libraries",
-    "cycling",
-    "owls",
-    "camping",
-    "jazz",
-    "volcanoes",
-    "knitting",
-    "rowing",
-    "bridges",
-    "deserts",
-    "tea",
-    "comets",
-    "gardening",
-    "ferries",
-    "puppets",
-    "maps",
-    "snow",
-    "orchards",
-    "robots",
-    "caves",
-    "drums",
-    "windmills",
-    "coral reefs",
-    "museums",
-    "juggling",
-    "rivers",
-    "baking",
-    "telescopes",
-    "hiking",
-    "origami",
-    "whales",
-    "castles",
-    "picnics",
-    "clocks",
-    "ice skating",
-    "mushrooms",
-    "radio",
-    "islands",
-    "carpentry",
-]
 _KEYWORDS = ("lantern", "silver", "morning", "puzzle", "window", "gentle", "journey", "secret", "bright", "friend")
 _COMMON_WORDS = ("the", "and", "is", "of", "you", "with")
 _ENDINGS = ("That sums it up.", "Over and out.", "More next time.", "Thanks for reading.")
@@ -163,11 +112,14 @@ KINDS = tuple(_KINDS)
 
 
 def generate(
-    count: int, seed: int, held_out: bool = False, kinds: Sequence[str] = KINDS
+    count: int, seed: int, held_out: bool = False, kinds: Sequence[str] = KINDS, with_content: bool = True
 ) -> list[tuple[str, tuple[Constraint, ...]]]:
-    """Prompts with their constraints. Held-out prompts have topics of their own."""
+    """Prompts with their constraints. Held-out prompts have topics of their own.
+
+    Without content, the constraints are on form alone, and a response that repeats the prompt meets many of them.
+    """
     rng = random.Random(2 * seed + held_out)
-    topics = [topic for index, topic in enumerate(_TOPICS) if (index % 5 == 0) == held_out]
+    topics = [topic for index, topic in enumerate(content.QUESTIONS) if (index % 5 == 0) == held_out]
     prompts = []
     for _ in range(count):
         wanted, claimed, chosen = rng.randint(1, 5), set[str](), list[Constraint]()
@@ -175,13 +127,28 @@ def generate(
             if len(chosen) < wanted and claimed.isdisjoint(claims := _KINDS[name].claims.split()):
                 claimed.update(claims)
                 chosen.append(constraint(name, rng.choice(_KINDS[name].options)))
-        request = rng.choice(_REQUESTS).format(rng.choice(topics))
-        prompts.append((" ".join([request, *(item.text for item in chosen)]), tuple(chosen)))
+        request = rng.choice(_REQUESTS)
+        topic = rng.choice(topics)
+        if with_content:
+            prompt = _with_question(request, topic, chosen, rng)
+            chosen += content.criteria(topic, prompt)
+        else:
+            prompt = " ".join([request.format(topic), *(item.text for item in chosen)])
+        prompts.append((prompt, tuple(chosen)))
     return prompts
 
 
-def edited_to_meet(text: str, constraints: Iterable[Constraint]) -> str:
+def _with_question(request: str, topic: str, constraints: Sequence[Constraint], rng: random.Random) -> str:
+    """Each instruction is worded in one of several ways, so that what is learnt does not hang on one sentence."""
+    question = rng.choice(content.ASKINGS).format(content.QUESTIONS[topic][0])
+    instructions = [instruction(item, rng) for item in constraints]
+    return " ".join([request.format(topic), question, *instructions])
+
+
+def edited_to_meet(text: str, constraints: Sequence[Constraint]) -> str:
     """For gold data: a weak model alone gives next to no passing example of some rules. Edits may fail; relabel."""
+    for answer in (item.arguments["answer"] for item in constraints if item.kind == content.ANSWER):
+        text = re.sub(r"(?<=[.!?])\s|$", f" Think of the {answer}. ", text, count=1)
     known = [item for item in constraints if item.kind in _KINDS and item.arguments in _KINDS[item.kind].options]
     for item in sorted(known, key=lambda item: KINDS.index(item.kind)):
         text = _KINDS[item.kind].edit(text, **item.arguments)

@@ -1,6 +1,6 @@
 import pytest
 
-from softrl_jax.reporting.copying import copied_share
+from softrl_jax.tasks.copying import copied_share
 
 PROMPT = "Write a poem about the sea. Use no commas, and end with a question."
 
