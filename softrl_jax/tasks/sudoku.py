@@ -8,6 +8,7 @@ import numpy as np
 
 from softrl_jax.errors import UserError
 from softrl_jax.tasks.grid import Puzzles, hash_sets
+from softrl_jax.tasks.grid_answers import compact_spelling
 
 
 @functools.cache
@@ -48,7 +49,9 @@ def _random_grids(rng: np.random.Generator, count: int, side: int) -> np.ndarray
 @dataclass(frozen=True)
 class Sudoku:
     side: int
-    encoding: str = "shah"  # A cell is `row column value`, with values from 1. Or "compact": it is one token.
+    encoding: str = (
+        "shah"  # A cell is `row column value`, with values from 1. "compact" has one token, and "split" two.
+    )
     max_clues: int = 0  # The most givens of a generated puzzle. 0: no limit.
 
     @classmethod
@@ -68,8 +71,8 @@ class Sudoku:
     @property
     def spelling(self) -> np.ndarray:
         side = self.side
-        if self.encoding == "compact":
-            return np.arange(side**3).reshape(side**2, side, 1)
+        if self.encoding != "shah":
+            return compact_spelling(side**2, side, cell_first=self.encoding == "split")
         return np.moveaxis(np.indices((side,) * 3), 0, -1).reshape(side**2, side, 3) + [0, 0, 1]
 
     def generate(self, rng: np.random.Generator) -> Puzzles:

@@ -45,7 +45,9 @@ def _is_news(clue: np.ndarray, clues: np.ndarray, placed: np.ndarray) -> np.ndar
     return open_operand.any(-1) & ~(repeat & (np.maximum(first, second) == highest)).any(-1)
 
 
-def generate(rng: np.random.Generator, count: int, houses: int, attributes: int, max_clues: int) -> Puzzles:
+def generate(
+    rng: np.random.Generator, count: int, houses: int, attributes: int, max_clues: int, tie_break: str = "cell"
+) -> Puzzles:
     """Up to `count` puzzles: those that would need more than `max_clues` clues are discarded."""
     solution = rng.random((count, attributes, houses)).argsort(-1).astype(np.int8)
     clues, used = np.full((count, max_clues, 4), -1, np.int8), np.zeros(count, np.intp)
@@ -79,10 +81,12 @@ def generate(rng: np.random.Generator, count: int, houses: int, attributes: int,
         placed = np.take_along_axis(filled, solution[rows].argsort(-1), -1).reshape(len(rows), -1)
         add_clue(rows, np.pad(placed, [(0, 0), (0, houses)], constant_values=True))
         order[rows] = solve(clues[rows], solution[rows], order[rows])
-    if len(rows := np.flatnonzero(helped & (order[:, -1] >= 0))):
-        order[rows] = solve(clues[rows], solution[rows])  # Later clues may shorten earlier steps.
 
     # Shuffled, since the order in which clues were added hints at the solver's.
     shuffle = np.where(clues[..., 0] < 0, 2, rng.random(clues.shape[:2])).argsort(-1)
     clues = np.take_along_axis(clues, shuffle[..., None], 1)
-    return Puzzles(clues, solution.reshape(len(clues), -1), order).take(order[:, -1] >= 0)
+    solved = order[:, -1] >= 0
+    # Later clues may shorten earlier steps, and the shuffle changes which value is mentioned first.
+    if len(rows := np.flatnonzero(solved & (helped | (tie_break == "clue")))):
+        order[rows] = solve(clues[rows], solution[rows], tie_break=tie_break)
+    return Puzzles(clues, solution.reshape(len(clues), -1), order).take(solved)

@@ -1,7 +1,7 @@
 """The solver that gives the canonical order. It never guesses, and works on many puzzles at once.
 
-Each step fills the lowest-numbered cell that follows, by elimination, from the filled cells and the fewest clues
-(0 to 3). The order therefore does not depend on the order of the clues.
+Each step fills a cell that follows, by elimination, from the filled cells and the fewest clues (0 to 3). Among several,
+the tie-break "cell" takes the lowest-numbered, and "clue" the one whose value the clues mention first.
 
 Domains are [attributes + 1, values, N] uint8: for each operand, a bit for each house it may still be in.
 """
@@ -93,7 +93,15 @@ def _forced(domains: np.ndarray, constraints: np.ndarray, size: int) -> np.ndarr
     return single
 
 
-def solve(clues: np.ndarray, solution: np.ndarray, order: np.ndarray | None = None) -> np.ndarray:
+def _first_mentions(clues: np.ndarray, operand_of_cell: np.ndarray) -> np.ndarray:
+    """[N, cells]: where in the clues [N, K, 4] each cell's value first appears. One that never does comes last."""
+    mentioned = clues[..., 1:].reshape(len(clues), 1, -1) == operand_of_cell[..., None]
+    return np.where(mentioned.any(-1), mentioned.argmax(-1), mentioned.shape[-1])
+
+
+def solve(
+    clues: np.ndarray, solution: np.ndarray, order: np.ndarray | None = None, tie_break: str = "cell"
+) -> np.ndarray:
     """The order [N, cells] for true clues [N, K, 4]. From where the solver is stuck, it is -1.
 
     Propagation finds which operand is pinned; `solution` [N, attributes, houses] only names that operand's cell.
@@ -102,6 +110,7 @@ def solve(clues: np.ndarray, solution: np.ndarray, order: np.ndarray | None = No
     count, attributes, houses = solution.shape
     cells, constraints = attributes * houses, pairs(clues)
     operand_of_cell = (solution + houses * np.arange(attributes)[:, None]).reshape(count, cells).astype(np.intp)
+    ranks = _first_mentions(clues, operand_of_cell) if tie_break == "clue" else np.zeros((count, cells))
     order = np.full((count, cells), -1, np.int8) if order is None else order.copy()
     domains, filled = blank_domains(count, houses, attributes), np.zeros((count, cells), bool)
     for step in range(cells):
@@ -113,7 +122,7 @@ def solve(clues: np.ndarray, solution: np.ndarray, order: np.ndarray | None = No
             pinned = _forced(known, constraints[waiting], size) if size else is_single(known).reshape(-1, len(waiting))
             ready = np.take_along_axis(pinned.T, operand_of_cell[waiting], 1) & ~filled[waiting]
             found = ready.any(-1)
-            order[waiting[found], step] = ready.argmax(-1)[found]
+            order[waiting[found], step] = np.where(ready, ranks[waiting], np.inf).argmin(-1)[found]
             waiting = waiting[~found]
         rows = np.flatnonzero(order[:, step] >= 0)
         cell = order[rows, step]

@@ -7,6 +7,7 @@ import numpy as np
 
 from softrl_jax.errors import UserError
 from softrl_jax.tasks.grid import Puzzles, hash_sets
+from softrl_jax.tasks.grid_answers import compact_spelling
 from softrl_jax.tasks.zebra import files, generator, spelling
 from softrl_jax.tasks.zebra.clues import ENDS, SIZES, pairs
 
@@ -25,15 +26,17 @@ _SENTENCES = (
 class Zebra:
     houses: int
     attributes: int
-    encoding: str = "shah"  # Or "compact": one token for each pair of related operands, and one for each answer cell.
+    # "compact" has one token for each pair of related operands, and one for each move. "split" has two for a move.
+    encoding: str = "shah"
     max_clues: int = 0  # Of generated puzzles. 0: twice the number of cells, which next to none need.
+    tie_break: str = "cell"  # Or "clue": see the solver.
 
     @classmethod
-    def of_size(cls, size: str, encoding: str = "shah", max_clues: int = 0) -> "Zebra":
+    def of_size(cls, size: str, encoding: str = "shah", max_clues: int = 0, tie_break: str = "cell") -> "Zebra":
         match = re.fullmatch(r"(\d)x(\d)", size.strip().lower())
         if not match or not all(int(side) in SIZES for side in match.groups()):
             raise UserError(f"a Zebra size is houses x attributes, from 3x3 to 6x6, not '{size}'")
-        return cls(int(match[1]), int(match[2]), encoding, max_clues)
+        return cls(int(match[1]), int(match[2]), encoding, max_clues, tie_break)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -47,17 +50,23 @@ class Zebra:
     def vocab_size(self) -> int:
         if self.encoding == "shah":
             return len(spelling.WORDS)
-        return self._cells * self.houses + 1 + int(self._pair_ids().max()) + 1
+        return self._answer_token + 1 + int(self._pair_ids().max()) + 1
+
+    @property
+    def _answer_token(self) -> int:
+        """It asks for the answer. The moves' tokens come before it, and the clues' after."""
+        return int(self.spelling.max()) + 1
 
     @property
     def spelling(self) -> np.ndarray:
         if self.encoding == "shah":
             return spelling.triples(self.houses, self.attributes)
-        return np.arange(self._cells * self.houses).reshape(self._cells, self.houses, 1)
+        return compact_spelling(self._cells, self.houses, cell_first=self.encoding == "split")
 
     def generate(self, rng: np.random.Generator) -> Puzzles:
         count = 2**19 // self._cells**2  # Larger puzzles have far more subsets of clues to hold at once.
-        return generator.generate(rng, count, self.houses, self.attributes, self.max_clues or 2 * self._cells)
+        max_clues = self.max_clues or 2 * self._cells
+        return generator.generate(rng, count, self.houses, self.attributes, max_clues, self.tie_break)
 
     def read(self, path: str) -> tuple[Puzzles, list[str]]:
         return files.read(path, self.houses, self.attributes)
@@ -65,7 +74,7 @@ class Zebra:
     def prompts(self, puzzles: Puzzles) -> np.ndarray:
         if self.encoding == "shah":
             return spelling.prompt_ids(puzzles.clues, self.houses, self.attributes)
-        answer, ids = self._cells * self.houses, self._pairs_as_ids(puzzles)
+        answer, ids = self._answer_token, self._pairs_as_ids(puzzles)
         return np.pad(np.where(ids < 0, -1, answer + 1 + ids), [(0, 0), (0, 1)], constant_values=answer)
 
     def fingerprints(self, puzzles: Puzzles) -> np.ndarray:
