@@ -91,7 +91,8 @@ def compare_steps(workload: str, flags: argparse.Namespace) -> None:
         if not (best := min(found, key=lambda run: run["seconds_per_step"], default=None)):
             print(f"| {workload} | {library} | failed | | |", flush=True)
             continue
-        seconds, spread = best["seconds_per_step"], f"{min(best['seconds']):.2f}–{max(best['seconds']):.2f}"
+        seconds = best["seconds_per_step"]
+        spread = f"{min(best['seconds']):.2f}–{max(best['seconds']):.2f}"
         ratio = seconds / ours["seconds_per_step"]
         print(
             f"| {workload} | {library} | {seconds:.2f} ({spread}) | {best['peak_gb']:.2f} | {ratio:.1f}x |", flush=True

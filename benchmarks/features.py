@@ -33,7 +33,8 @@ def command(*arguments: str) -> subprocess.Popen[bytes]:
 
 def wait(*arguments: str) -> float:
     """Runs a command, and returns its peak memory in GB. That is polled, as a child's own figure starts at ours."""
-    running, peak = command(*arguments), 0
+    running = command(*arguments)
+    peak = 0
     while running.poll() is None:
         peak = max(peak, psutil.Process(running.pid).memory_info().rss)
         time.sleep(0.02)
@@ -61,7 +62,8 @@ def fine_tuning(folder: Path) -> Iterator[Figure]:
         config = cli.load_config(name, {"puzzles.train": "5000", "log_every": str(steps)})[0]
         trainer = PuzzleTrainer(puzzles.job(config), make_mesh())
         phase, state = trainer.phase("sft", [trainer.sft_member()])
-        ends, arrays = [], trainer.splits["train"].arrays
+        ends = []
+        arrays = trainer.splits["train"].arrays
         for start in range(0, 4 * steps, steps):
             state = jax.block_until_ready(phase.advance(state, start, start + steps))[0]
             ends.append(time.perf_counter())
@@ -129,7 +131,8 @@ def sweeps(folder: Path) -> Iterator[Figure]:
         "puzzles.test": "256",
     }
     for prompts in (8, 64):
-        home, changes = folder / str(prompts), brief | {"grpo.prompts": str(prompts)}
+        home = folder / str(prompts)
+        changes = brief | {"grpo.prompts": str(prompts)}
         config = cli.load_config("sweep_mix:small", changes)[0]
         sweep.job(config).run(str(home))
         puzzles.job(config.base).run(str(home / "alone"))
@@ -141,7 +144,8 @@ def start_up(folder: Path) -> Iterator[Figure]:
     yield Figure("--help", seconds(functools.partial(wait, "zebra", "--help")))
     times = []
     for attempt in range(4):  # The first fills the caches.
-        started, metrics = time.perf_counter(), folder / f"{attempt}/metrics.jsonl"
+        started = time.perf_counter()
+        metrics = folder / f"{attempt}/metrics.jsonl"
         running = command("zebra", "--config=mix_099:small", f"--workdir={metrics.parent}", "--config.seed=99")
         while running.poll() is None and not any("loss" in row for row in whole_lines(metrics)):
             time.sleep(0.02)

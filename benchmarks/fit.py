@@ -14,7 +14,8 @@ import transformers
 from benchmarks.workloads import COMMAND_R7B
 from softrl_jax import cli
 
-MOST_GB, MOST_GATHERED_GB = 70, 1
+MOST_GB = 70
+MOST_GATHERED_GB = 1
 
 
 def main() -> None:

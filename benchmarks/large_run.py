@@ -27,7 +27,8 @@ def _write_inputs(folder: Path, name: str) -> tuple[int, int]:
     from softrl_jax.models.huggingface import Pretrained
     from softrl_jax.models.sizes import parameters
 
-    (shape, prompt_tokens), run = _SIZES[name], RUNS[name]
+    shape, prompt_tokens = _SIZES[name]
+    run = RUNS[name]
     model = random_model(folder, **shape)
     tokenizer = transformers.AutoTokenizer.from_pretrained(model, eos_token="2", pad_token="2")
     tokenizer.chat_template = "{{ messages[0].content }}"
@@ -57,9 +58,12 @@ def main() -> None:
     flags = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         parameters, cache_token = _apart(_write_inputs, Path(folder), flags.run)
-        flags.model, flags.prompts = f"{folder}/model", f"{folder}/prompts.jsonl"
+        flags.model = f"{folder}/model"
+        flags.prompts = f"{folder}/prompts.jsonl"
         ours = compare.compare_runs(flags)
-    run, prompt_tokens, (most_operations, most_bytes) = RUNS[flags.run], _SIZES[flags.run][1], _apart(_limits)
+    run = RUNS[flags.run]
+    prompt_tokens = _SIZES[flags.run][1]
+    most_operations, most_bytes = _apart(_limits)
     operations = 6 * parameters * (ours["tokens"] / run.steps + run.prompts * prompt_tokens)
     cached = run.prompts * (prompt_tokens + run.group_size * run.new_tokens / 2)  # On average.
     read = run.new_tokens * (2 * parameters + cache_token * cached)

@@ -50,8 +50,10 @@ def seconds_in_turn(*works: Callable[[], Any], rounds: int = 3) -> list[float]:
 
 def machine_limits() -> Limits:
     side = 2048 if jax.default_backend() == "cpu" else 16384
-    square, vector = jax.random.normal(jax.random.key(0), (side, side), jnp.bfloat16), jnp.ones(2**27)
-    product, total = jax.jit(lambda x: matmul(x, x, "bfloat16")), jax.jit(jnp.sum)
+    square = jax.random.normal(jax.random.key(0), (side, side), jnp.bfloat16)
+    vector = jnp.ones(2**27)
+    product = jax.jit(lambda x: matmul(x, x, "bfloat16"))
+    total = jax.jit(jnp.sum)
     return Limits(
         2 * side**3 / seconds(lambda: product(square), 2, 9), vector.nbytes / seconds(lambda: total(vector), 2, 9)
     )

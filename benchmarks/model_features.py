@@ -33,8 +33,10 @@ from softrl_jax.verifiers.judges import local, remote
 from softrl_jax.verifiers.local_verifier import LocalVerifier
 from softrl_jax.verifiers.remote_verifier import RemoteVerifier
 
-_WEIGHTS, _BODY_WEIGHTS = 134.5e6, 106.2e6
-_LATENCY, _CONCURRENCY = 0.05, 16
+_WEIGHTS = 134.5e6
+_BODY_WEIGHTS = 106.2e6
+_LATENCY = 0.05
+_CONCURRENCY = 16
 
 
 def random_model(folder: Path, layers: int = 30, **changes: Any) -> str:
@@ -68,7 +70,8 @@ def grpo_step(folder: Path) -> Iterator[Figure]:
 def generating(folder: Path) -> Iterator[Figure]:
     import torch
 
-    name, device = random_model(folder), "cuda" if torch.cuda.is_available() else "cpu"
+    name = random_model(folder)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
     lm, variables = load_for_inference(name)
     theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="bfloat16").to(device)
     for count, new_tokens in ((8, 48), (64, 48), (32, 256)):
@@ -103,7 +106,8 @@ def local_verification(folder: Path) -> Iterator[Figure]:
 
 class _Yes(BaseHTTPRequestHandler):
     server: "YesJudge"
-    protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
 
     def do_POST(self) -> None:
         self.rfile.read(int(self.headers["Content-Length"]))
@@ -126,7 +130,8 @@ class YesJudge(ThreadingHTTPServer):
 
     def __init__(self, think: Callable[[], None]) -> None:
         super().__init__(("127.0.0.1", 0), _Yes)
-        self.think, self.url = think, f"http://127.0.0.1:{self.server_port}/v1"
+        self.think = think
+        self.url = f"http://127.0.0.1:{self.server_port}/v1"
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def server_close(self) -> None:
@@ -148,7 +153,8 @@ def remote_verification(folder: Path) -> Iterator[Figure]:
 
 def loading_and_checkpoints(folder: Path) -> Iterator[Figure]:
     for layers in (3, 30):
-        name, mesh = random_model(folder, layers), make_mesh()
+        name = random_model(folder, layers)
+        mesh = make_mesh()
         peer = seconds(functools.partial(transformers.AutoModelForCausalLM.from_pretrained, name, dtype="bfloat16"))
         yield Figure(
             f"load {layers} layers", seconds(functools.partial(load_for_inference, name)), peer, "transformers"

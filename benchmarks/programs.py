@@ -45,7 +45,8 @@ def main() -> None:
             large.append(str(details["fun_name"]))
 
     with tempfile.TemporaryDirectory() as folder:
-        model, prompts = _model(Path(folder), flags.layers, flags.tokenizer), prompts_in(flags.prompts, 500)
+        model = _model(Path(folder), flags.layers, flags.tokenizer)
+        prompts = prompts_in(flags.prompts, 500)
         jax.monitoring.register_event_duration_secs_listener(listen)
         options = {"steps": flags.steps, "cache_dir": f"{folder}/cache"}
         softrl_jax.train(model, prompts, length_reward, f"{folder}/run", config=options)

@@ -13,7 +13,9 @@ from collections.abc import Callable
 from benchmarks.workloads import RUNS, prompts_in
 
 ROWS = 16, 64
-_NEW_TOKENS, _REPEATS, _TIMED = RUNS["smol"].new_tokens, 8, 2
+_NEW_TOKENS = RUNS["smol"].new_tokens
+_REPEATS = 8
+_TIMED = 2
 Writer = Callable[[list[str]], list[str]]
 
 
@@ -44,9 +46,11 @@ def main(library: str, model: str, prompts: str) -> None:
     import transformers
 
     write = {"ours": softrl_writer, "vllm": vllm_writer}[library](model)
-    tokenizer, rates = transformers.AutoTokenizer.from_pretrained(model), {}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    rates = {}
     for rows in ROWS:
-        texts, found = [text for text in prompts_in(prompts, rows // _REPEATS) for _ in range(_REPEATS)], []
+        texts = [text for text in prompts_in(prompts, rows // _REPEATS) for _ in range(_REPEATS)]
+        found = []
         for _ in range(1 + _TIMED):  # The first compiles.
             started = time.perf_counter()
             replies = write(texts)

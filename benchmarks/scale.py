@@ -23,7 +23,8 @@ _STEPS = 16
 def train_on_long_prompts(folder: Path, tokens: int) -> None:
     shape = {"hidden_size": 128, "intermediate_size": 512, "num_attention_heads": 4, "num_key_value_heads": 2}
     model = random_model(folder, 2, **shape, max_position_embeddings=2**17)
-    prompts, started = [random_text(tokens, seed) for seed in range(2)], time.perf_counter()
+    prompts = [random_text(tokens, seed) for seed in range(2)]
+    started = time.perf_counter()
     options = {"steps": 1, "prompts": 2, "max_new_tokens": 16, "max_prompt_tokens": tokens}
     softrl_jax.train(model, prompts, length_reward, folder / "run", config=options)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
@@ -36,7 +37,8 @@ def train_on_long_prompts(folder: Path, tokens: int) -> None:
 
 def overlap(folder: Path) -> None:
     """The judge answers one request at a time, and takes as long over a batch as sampling and updating do."""
-    model, lock = random_model(folder, 3), threading.Lock()
+    model = random_model(folder, 3)
+    lock = threading.Lock()
     data = [{"prompt": random_text(32, seed), "checklist": ["Is it short?"]} for seed in range(4 * _STEPS)]
     pace = {"seconds": 0.0}
 
@@ -53,7 +55,8 @@ def overlap(folder: Path) -> None:
     with YesJudge(answer_in_turn) as judge:
         alone = seconds("instant")
         pace["seconds"] = alone / (2 * 8)
-        in_turn, overlapped = seconds("in turn"), seconds("overlapped", overlap=True)
+        in_turn = seconds("in turn")
+        overlapped = seconds("overlapped", overlap=True)
     figures = {"without a judge": alone, "in turn": in_turn, "overlapped": overlapped, "gain": in_turn / overlapped}
     print(json.dumps({name: round(value, 2) for name, value in figures.items()}))
 

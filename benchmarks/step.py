@@ -54,7 +54,8 @@ class _RandomRewards:
 
 
 def random_model(workload: Workload) -> tuple[LanguageModel, Any]:
-    architecture, mesh = translate(transformers.AutoConfig.for_model(**workload.model)), make_mesh()
+    architecture = translate(transformers.AutoConfig.for_model(**workload.model))
+    mesh = make_mesh()
     words = tokenizers.models.WordLevel({f"t{index}": index for index in range(architecture.vocab_size)})
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words))
     model = decoder(architecture, mesh, "bfloat16")
@@ -66,12 +67,14 @@ def random_model(workload: Workload) -> tuple[LanguageModel, Any]:
 
 def stepper(workload: Workload) -> tuple[Any, Any]:
     """The `advance` that the training loop would call, and its first state."""
-    rng, (policy, variables) = np.random.default_rng(0), random_model(workload)
+    rng = np.random.default_rng(0)
+    policy, variables = random_model(workload)
     grpo = ConfigDict(settings.grpo(STEPS, workload.prompts, 1e-6, beta=BETA))
     learner = sections.grpo(grpo).learner(policy.model, workload.new_tokens)
     fixed = Fixed({}, narrowed(policy.model, variables))
     state = first_state(policy.mesh, learner.optimizer, variables, np.ones(2, np.float32))
-    prompts, longest = random_prompts(workload), workload.prompt_tokens[1]
+    prompts = random_prompts(workload)
+    longest = workload.prompt_tokens[1]
 
     def indices_at(step: int) -> np.ndarray:
         return np.arange(workload.prompts) + step * workload.prompts
@@ -81,7 +84,8 @@ def stepper(workload: Workload) -> tuple[Any, Any]:
         sampler = GroupSampler(policy, learner, examples, workload.group_size)
         return TextStep(sampler, fixed, indices_at, 0, _RandomRewards(rng)), state
 
-    ids, cells = pad_left(prompts, len(prompts), longest), np.zeros((workload.prompts, workload.new_tokens // 3), int)
+    ids = pad_left(prompts, len(prompts), longest)
+    cells = np.zeros((workload.prompts, workload.new_tokens // 3), int)
     task: Any = _ThreeTokensACell()
     rewards = PuzzleReward("solve", _random_reward), PuzzleReward("order", _random_reward)
     mixture = Mixture((0.99, 0.01), "bootstrap")

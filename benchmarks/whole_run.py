@@ -64,7 +64,8 @@ def with_trl(model: str, rows: Rows, run: Run, folder: str, cache: str) -> dict[
 
 
 def main(library: str, model: str, prompts: str, cache: str, name: str = "smol") -> None:
-    run, train = RUNS[name], {"ours": with_softrl, "trl": with_trl}[library]
+    run = RUNS[name]
+    train = {"ours": with_softrl, "trl": with_trl}[library]
     rows = [{"prompt": [{"role": "user", "content": text}]} for text in prompts_in(prompts, run.steps * run.prompts)]
     with tempfile.TemporaryDirectory() as folder:
         figures = train(model, rows, run, f"{folder}/run", cache)

@@ -39,7 +39,8 @@ def _shallow(workload: Workload, depth: int) -> Workload:
 def _decoding(trunks: int, group_size: int, greedy: bool = False) -> Work:
     """SmolLM2-135M's shape draws 16 tokens a row, after prompts of 2."""
     policy, variables = random_model(WORKLOADS["smol"])
-    prompts, sampling = [[1, trunk] for trunk in range(trunks)], Sampling(greedy=greedy)
+    prompts = [[1, trunk] for trunk in range(trunks)]
+    sampling = Sampling(greedy=greedy)
     request = prompts, 16, sampling, jax.random.key(0), group_size
     return functools.partial(policy.complete, policy.for_sampling(variables), *request)
 

@@ -69,7 +69,8 @@ def report(step_ends: Sequence[float], device_bytes: int | None = None) -> None:
 
 def random_prompts(workload: Workload) -> list[list[int]]:
     """Enough for every step, and the same for every library. They hold no stop id, nor 0."""
-    rng, ids = random.Random(0), range(workload.stop_ids + 1, workload.model["vocab_size"])
+    rng = random.Random(0)
+    ids = range(workload.stop_ids + 1, workload.model["vocab_size"])
     return [rng.choices(ids, k=rng.randint(*workload.prompt_tokens)) for _ in range(2 * STEPS * workload.prompts)]
 
 

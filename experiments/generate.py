@@ -19,7 +19,8 @@ def main() -> None:
     from softrl_jax.policy.loading import chat_options, load_for_inference
 
     with output_file(flags.out, flags.data) as out:
-        examples, generation = read_prompts(flags.data), Generation.from_flags(vars(flags))
+        examples = read_prompts(flags.data)
+        generation = Generation.from_flags(vars(flags))
         lm, variables = load_for_inference(flags.model, flags.dtype, **chat_options(vars(flags)))
         pairs = zip(examples, respond(lm, variables, examples, generation), strict=True)
         replies = [(example, reply) for example, group in pairs for reply in group]

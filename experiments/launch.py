@@ -18,7 +18,8 @@ from softrl_jax.runtime import launch
 def main() -> None:
     parser = cli.parser(__doc__)
     clusters = parser.add_subparsers(dest="cluster", required=True)
-    tpu, slurm = clusters.add_parser("tpu"), clusters.add_parser("slurm")
+    tpu = clusters.add_parser("tpu")
+    slurm = clusters.add_parser("slurm")
     tpu.add_argument("--name", required=True)
     tpu.add_argument("--zone", required=True)
     tpu.add_argument("--project")

@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 
 def _show_compiled(found: "Plan") -> tuple[dict[str, int], int]:
     """Prints each program's figures. Returns each stage's peak, and the bytes gathered for each decoded token."""
-    peaks, gathered = {"update": 0, "sampling": 0}, 0
+    peaks = {"update": 0, "sampling": 0}
+    gathered = 0
     for stage, name, peak, usage in found.compiled():
         peaks[stage] = max(peaks[stage], peak)
         if name.endswith("decoding"):
@@ -61,7 +62,8 @@ def main() -> None:
     devices = compiling.absent_devices(flags.accelerator, flags.devices) if compiles else None
     found = plan(config, list(devices) if devices else flags.devices, accelerator, flags.prompt_tokens)
 
-    parts, budget = found.estimate(), found.budget
+    parts = found.estimate()
+    budget = found.budget
     peaks = {stage: parts["kept"] + parts[stage] for stage in ("update", "sampling")}
     print(f"The update takes {found.pass_count} pass(es), with a budget of {budget.update_tokens:,} tokens a device.")
     print(f"The sampler shares each matrix among {budget.sampling_tensor} device(s).")

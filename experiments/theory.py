@@ -14,7 +14,8 @@ def main() -> None:
     from softrl_jax.reporting import plots
     from softrl_jax.verifiers.theory import error_ratios
 
-    items, noise = np.arange(2, 17), np.linspace(0, 0.45, 19)
+    items = np.arange(2, 17)
+    noise = np.linspace(0, 0.45, 19)
     ratios = {correlation: error_ratios(items, noise, correlation, flags.samples) for correlation in (0.0, 0.5, 1.0)}
     with output_file(flags.out) as out:
         out.write_bytes(plots.image(plots.regimes(items, noise, ratios), out.suffix[1:] or "png"))

@@ -145,13 +145,13 @@ def evaluate(
         from softrl_jax.policy.generation import Generation
         from softrl_jax.recipes import calls
 
-        found, generation = (
-            calls.rewards_in(rewards),
-            Generation(max_new_tokens, temperature, samples, batch_size, seed),
-        )
+        found = calls.rewards_in(rewards)
+        generation = Generation(max_new_tokens, temperature, samples, batch_size, seed)
         options = _chat_options(chat, chat_template_kwargs, stop_strings)
-        weights, examples = calls.weights_for(found, weights), calls.examples_in(data)
-        rows, names = [example.row.cells for example in examples], [reward.name for reward in found]
+        weights = calls.weights_for(found, weights)
+        examples = calls.examples_in(data)
+        rows = [example.row.cells for example in examples]
+        names = [reward.name for reward in found]
         with _hosts_joined(str(model), rows, found, names, weights, generation, dtype, options):
             return scoring_alone.evaluate(model, examples, found, weights, generation, dtype, options)
 
@@ -202,7 +202,8 @@ def generate(
         from softrl_jax.policy.generation import Generation, respond
         from softrl_jax.policy.loading import load_for_inference
 
-        examples, generation = read_prompts(data), Generation(max_new_tokens, temperature, seed=seed)
+        examples = read_prompts(data)
+        generation = Generation(max_new_tokens, temperature, seed=seed)
         options = _chat_options(chat, chat_template_kwargs, stop_strings)
         with _hosts_joined(str(model), [example.row.cells for example in examples], generation, dtype, options):
             lm, variables = load_for_inference(model, dtype, **options)

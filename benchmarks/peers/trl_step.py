@@ -27,7 +27,8 @@ def save_random_model(workload: Workload, folder: str) -> None:
 
 
 def main(workload: Workload, dtype: str) -> None:
-    on_gpu, ends = torch.cuda.is_available(), []
+    on_gpu = torch.cuda.is_available()
+    ends = []
 
     class Stopwatch(transformers.TrainerCallback):
         def on_step_end(self, *arguments: Any, **options: Any) -> None:

@@ -40,7 +40,8 @@ def random_model(shape: dict[str, Any], dtype: str) -> Any:
 
 
 def make_cluster(workload: Workload, dtype: str) -> Any:
-    never, longest = workload.model["vocab_size"], workload.prompt_tokens[1]
+    never = workload.model["vocab_size"]
+    longest = workload.prompt_tokens[1]
     numbers = SimpleNamespace(
         encode=lambda text: list(map(int, text.split())),
         decode=lambda ids: " ".join(str(token) for token in ids),
@@ -70,7 +71,8 @@ def make_cluster(workload: Workload, dtype: str) -> Any:
 
 
 def main(workload: Workload, dtype: str) -> None:
-    cluster, ends = make_cluster(workload, dtype), []
+    cluster = make_cluster(workload, dtype)
+    ends = []
 
     def note_time() -> None:
         jax.block_until_ready(nnx.state(cluster.actor_trainer.model))

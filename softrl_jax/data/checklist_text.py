@@ -59,7 +59,9 @@ def _is_one_entry(piece: str, following: str) -> bool:
 
 def _entries(text: str) -> list[str]:
     """One text for each item. A heading goes before each item under it, as it may be "The answer must not:"."""
-    entries, heading, heading_is_used = [], "", True
+    entries = []
+    heading = ""
+    heading_is_used = True
     for is_marked, entry in _paragraphs(text):
         if not is_marked and entry.rstrip("*_").endswith((":", "：")):
             heading = entry if heading_is_used else f"{heading} {entry}"

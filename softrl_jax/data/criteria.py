@@ -30,7 +30,8 @@ _PITFALL_QUESTION = "Does the response make the mistake that this note is about?
 def entry_item(fields: dict[Any, Any], where: str) -> Item:
     """From one object in a list of criteria."""
     if names := _plain_names(tuple(fields)):
-        text, weight = fields[names.text], fields[names.weight]
+        text = fields[names.text]
+        weight = fields[names.weight]
         # Nearly every entry is so, and a large file has millions. The rest take the slower reading.
         if type(text) is str and type(weight) in (int, float) and abs(weight) < 2**53 and (text := text.strip()):
             if not names.has_kind:
@@ -115,7 +116,9 @@ def weight_column(row: Row, with_score: bool = True) -> str | None:
 @functools.lru_cache(maxsize=256)
 def _weight_names(names: tuple[Any, ...]) -> tuple[list[str], list[str], list[str]]:
     """Those that name a weight, those that name a score, and those that only hint at a weight."""
-    weights, scores, unknown = [], [], []
+    weights = []
+    scores = []
+    unknown = []
     for name in names:
         if not isinstance(name, str) or name != name.lower() or " " in name:
             continue  # A header as it was written, which is there in plain spelling too.

@@ -62,7 +62,8 @@ def has_usual_name(cells: Sequence[str], columns: Sequence[str]) -> bool:
 
 
 def _could_be_data(grid: Grid, position: int, columns: Sequence[str]) -> bool:
-    cells, above = grid[position], grid[:position]
+    cells = grid[position]
+    above = grid[:position]
     names = _names(cells)
     if len(names) == 1:
         return any(_is_no_title(row, columns) for row in above)

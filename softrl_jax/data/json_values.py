@@ -18,7 +18,9 @@ def json_values(path: str, stream: IO[str]) -> Iterator[tuple[int, Any]]:
     integers, turn text into dates, and refuse rows that differ.
     """
     decode = json.JSONDecoder().raw_decode
-    text, position, line = "", 0, 1  # `line` is that of `position`.
+    text = ""
+    position = 0
+    line = 1  # `line` is that of `position`.
     while True:
         if start := _CONTENT.search(text, position):
             line += text.count("\n", position, start.start())

@@ -86,7 +86,8 @@ def _agree(row: Row, first: str, other: str) -> bool:
     prompt = _prompt_in(row, first)
     if conversation := _conversation_in(row, other):
         # As in UltraFeedback and No Robots, which have the prompt alone and again in a whole conversation.
-        ours, theirs = _words(prompt), _words(conversation)
+        ours = _words(prompt)
+        theirs = _words(conversation)
         return any(mine in their or their in mine for mine in ours for their in theirs if their)
     if not isinstance(prompt, str):
         return True  # Someone built these messages for a model, from the text column.
@@ -136,7 +137,8 @@ def _with_input(instruction: str, row: Row) -> str:
 
 def _with_context(example: Example, column: str) -> Example:
     """With the row's system prompt, Alpaca's earlier turns, and its tools."""
-    row, prompt = example.row, example.prompt
+    row = example.row
+    prompt = example.prompt
     if row.find(*_MEDIA_COLUMNS) and (placeholder := _MEDIA_PLACEHOLDER.search(example.text)):
         raise UserError(f"{row.where}: the prompt refers to its {placeholder[1]}, and only text is supported")
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt

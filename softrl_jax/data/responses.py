@@ -24,7 +24,8 @@ def read_responses(path: str, examples: Sequence[Example], suffix: str = "") -> 
     rows = read_rows(path, RESPONSE_COLUMNS)
     everyone = [*rows, *(example.row for example in examples)]
     if column := next((name for name in ID_COLUMNS if all(row.find(name) for row in everyone)), None):
-        theirs, ours = [_id(row, column) for row in rows], [_id(example.row, column) for example in examples]
+        theirs = [_id(row, column) for row in rows]
+        ours = [_id(example.row, column) for example in examples]
     elif all(row.find(*PROMPT_COLUMNS) for row in rows):
         theirs = [" ".join(example_of(row).text.removesuffix(suffix).split()) for row in rows]
         ours = [" ".join(example.text.split()) for example in examples]
@@ -36,7 +37,8 @@ def read_responses(path: str, examples: Sequence[Example], suffix: str = "") -> 
     else:
         raise UserError(f"{path} has {len(rows)} rows for {len(examples)} prompts, and no id or prompt to join on")
 
-    places, turns = defaultdict(list), defaultdict[str, int](int)
+    places = defaultdict(list)
+    turns = defaultdict[str, int](int)
     for index, key in enumerate(ours):
         places[key].append(index)
     responses: list[list[str]] = [[] for _ in examples]
@@ -82,7 +84,9 @@ def _texts(row: Row) -> list[str]:
 
 def _with_edits_forgiven(theirs: list[str], ours: list[str], rows: Sequence[Row]) -> list[str]:
     """A prompt with no partner takes the one in its own row if that has none either, and they nearly agree."""
-    known, answered, matched = set(ours), set(theirs), list(theirs)
+    known = set(ours)
+    answered = set(theirs)
+    matched = list(theirs)
     for index, (their, our) in enumerate(zip(theirs, ours, strict=True)):
         alone = their not in known and our not in answered
         if alone and difflib.SequenceMatcher(None, their.split(), our.split(), autojunk=False).ratio() >= 0.9:

@@ -113,7 +113,8 @@ def workbook_rows(file: File, columns: Sequence[str]) -> list[Row]:
         raise UserError(f"{file.path}: the sheets {titles} could each be the data; hide or delete all but one")
     if not (titles := titles or [title for title, header in headers.items() if header]):
         require_header(file.path, None, columns)
-    where, grid = f"{file.path}, sheet '{titles[0]}'", grids[titles[0]]
+    where = f"{file.path}, sheet '{titles[0]}'"
+    grid = grids[titles[0]]
     header = require_header(where, headers[titles[0]], columns)
     below = enumerate(grid[header.position + 1 :], header.position + 2)
     rows = list(_rows_under(header, where, ((number, cells) for number, cells in below if "".join(cells).strip())))
@@ -126,7 +127,8 @@ def workbook_rows(file: File, columns: Sequence[str]) -> list[Row]:
 
 def _sheet_grids(file: File) -> dict[str, list[list[str]]]:
     sheets = [sheet for sheet in _workbook(file, values=False).worksheets if sheet.sheet_state == "visible"]
-    calculated, grids = None, {}
+    calculated = None
+    grids = {}
     for sheet in sheets:
         grid = []
         for cells in sheet.iter_rows():

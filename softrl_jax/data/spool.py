@@ -44,7 +44,8 @@ class Spool:
         self._offsets.append(self._offsets[-1] + len(content))
 
     def __getitem__(self, position: int) -> Any:
-        start, end = self._offsets[position], self._offsets[position + 1]
+        start = self._offsets[position]
+        end = self._offsets[position + 1]
         if start == end:
             return self._unpicklable[position]
         with self._lock:

@@ -22,7 +22,9 @@ class Store:
     def __init__(self, examples: Iterable[Example]) -> None:
         self._spool = Spool()
         self.has_checklists = True  # Every example came with one.
-        cells, keys, columns = ListDigest(), bytearray(), dict[Any, Any]()
+        cells = ListDigest()
+        keys = bytearray()
+        columns = dict[Any, Any]()
         for example in examples:
             row = example.row
             items = [(item.text, item.weight, item.kind) for item in example.checklist]

@@ -36,7 +36,8 @@ def read_rows(source: str | Path, columns: Sequence[str]) -> list[Row]:
 def stream_rows(source: Source, columns: Sequence[str]) -> Generator[Row, None, None]:
     """As `rows_of`, one at a time. A file stays open until this is used up or closed."""
     if isinstance(source, str | Path):
-        rows, if_empty = _named_rows(str(source), columns), f"{source} has no rows"
+        rows = _named_rows(str(source), columns)
+        if_empty = f"{source} has no rows"
     else:
         rows = _numbered("", _records(source), columns)
         if_empty = "there are no prompts" if _takes_bare_values(columns) else "the data has no rows"

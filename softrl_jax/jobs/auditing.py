@@ -56,7 +56,8 @@ def _material(judges: Sequence[Judge], data: Any, probes: int | None) -> Materia
     """Labels are probed only on request, and anything else by default."""
     data = list(data) if isinstance(data, Iterator) else data  # Labels are read a second time, as labels.
     examples = read_prompts(data, (*LIST_COLUMNS, *ITEM_COLUMNS, *LABEL_COLUMNS, *RESPONSE_COLUMNS))
-    columns, comparing = columns_of_all(judges), len(judges) > 1
+    columns = columns_of_all(judges)
+    comparing = len(judges) > 1
     names = {name for example in sample_of(examples) for name in example.row.cells}
     has_responses = not names.isdisjoint(RESPONSE_COLUMNS)
     # Responses that nothing else would read are labels whose column is missing, and `read_gold` says so.

@@ -102,7 +102,8 @@ class BaseModel:
 
     def export(self, trainable: Variables, run: Run) -> None:
         """An adapter is merged into the stored base, not into the rounded copy that training read, and saved alone."""
-        variables, has_files = trainable, self.pretrained.folder is not None
+        variables = trainable
+        has_files = self.pretrained.folder is not None
         if self.adapter:
             variables = ({} if has_files else self._weights(run)) | trainable | self.adapter.scales()
 

@@ -30,7 +30,8 @@ class Benchmark:
     def __init__(self, name: str, data: str | None = None) -> None:
         if name not in HUB_SETS:
             raise UserError(f"unknown benchmark '{name}'; there are {', '.join(HUB_SETS)}")
-        self.name, self.source = name, data or HUB_SETS[name]
+        self.name = name
+        self.source = data or HUB_SETS[name]
         self.examples = list(read_prompts(self.source))
         self.suffix = "" if name == "ifeval" else maths.INSTRUCTION
         self._truths = [self._truth(example) for example in self.examples]

@@ -18,7 +18,8 @@ def run(options: dict[str, Any], out: Path) -> int:
     """`options` are the command's flags. Returns how many checklists were added."""
     if out.suffix != ".jsonl":
         raise UserError(f"--out must end in .jsonl, not {out}")
-    examples, count = read_prompts(options["data"]), options["max_items"]
+    examples = read_prompts(options["data"])
+    count = options["max_items"]
     generation = Generation.from_flags(options)
     with contextlib.ExitStack() as stack:
         if options["base_url"]:

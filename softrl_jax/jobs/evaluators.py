@@ -21,7 +21,8 @@ from softrl_jax.training.keys import step_key
 from softrl_jax.training.text_steps import Samples
 from softrl_jax.verifiers import oracle
 
-HELD_OUT, VALIDATION = "held out", "validation"
+HELD_OUT = "held out"
+VALIDATION = "validation"
 
 
 @dataclass(frozen=True)
@@ -50,8 +51,10 @@ class RewardEvaluator(Evaluator):
         self, variables: Variables, step: int, kept: int = SAMPLES_KEPT
     ) -> tuple[dict[str, Ratio], list[dict[str, Any]]]:
         """Each figure, prompt by prompt, and the first replies with their scores."""
-        settings, ids = self.generation, [example.ids for example in self.examples]
-        key, sizes = step_key(settings.seed, self.purpose), (settings.samples, settings.batch_size)
+        settings = self.generation
+        ids = [example.ids for example in self.examples]
+        key = step_key(settings.seed, self.purpose)
+        sizes = (settings.samples, settings.batch_size)
         replies = self.lm.generate(variables, ids, settings.max_new_tokens, self.sampling, key, *sizes)
         samples = Samples(self.examples, replies, variables, step, self.purpose)
         scored = self.scoring.score(samples)
@@ -120,7 +123,8 @@ def changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, An
     """For two kept evaluations: each figure's 95% intervals, and its gain, paired by prompt."""
     found: dict[str, Any] = {}
     for name in (name for name in after["ratios"] if name in before["ratios"]):
-        old, new = Ratio(**before["ratios"][name]), Ratio(**after["ratios"][name])
+        old = Ratio(**before["ratios"][name])
+        new = Ratio(**after["ratios"][name])
         gain = new.minus(old)
         found[f"{name}_gain"] = {"mean": gain.mean, "margin": gain.margin()}
         found[f"{name}_intervals"] = {"before": old.interval(), "after": new.interval()}

@@ -39,7 +39,8 @@ from softrl_jax.verifiers.judges import PolicyJudge
 
 _PROCESS = 1_500_000_000  # Bytes. On a CPU, the same memory holds Python, the libraries and the compiler.
 _QUESTION = 96  # Tokens that a verifier's question adds to the prompt and the response.
-_ITEMS, _ITEM_TOKENS = 8, 32  # Of a checklist, for a direct verifier.
+_ITEMS = 8  # Of a checklist, for a direct verifier.
+_ITEM_TOKENS = 32
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,9 @@ class Program(NamedTuple):
 
 class Plan:
     def __init__(self, workload: Workload, mesh: Mesh, accelerator: Accelerator) -> None:
-        self.workload, config, compute = workload, workload.architecture, workload.compute
+        self.workload = workload
+        config = workload.architecture
+        compute = workload.compute
         held = workload.adapter, bool(workload.grpo.objective.beta), workload.verifier_parameters
         memory = training_memory(config, compute, mesh, accelerator, *held)
         model = decoder(config, mesh, compute.dtype, compute.remat, compute.attention, accelerator.platform)
@@ -77,7 +80,9 @@ class Plan:
 
     def estimate(self) -> dict[str, int]:
         """Bytes a device: what is kept throughout, and what sampling and the update each add to that."""
-        budget, memory, work = self.budget, self.budget.memory, self.workload
+        budget = self.budget
+        memory = self.budget.memory
+        work = self.workload
         each = budget.backward_bytes(Shape(work.prompt_tokens, work.grpo.group_size, work.new_tokens))
         tokens = max(_tokens_in(term.passes[0]) for term in self.terms) // batch_shards(self.lm.mesh)
         sampling = []
@@ -94,7 +99,9 @@ class Plan:
 
     def lowered(self) -> Iterator[tuple[str, str, int, jax.stages.Traced]]:
         """Each large program: its stage, its name, the bytes held that are not its arguments, and its trace."""
-        lm, kept, key = self.lm, self.budget.memory.kept, jax.eval_shape(jax.random.key, 0)
+        lm = self.lm
+        kept = self.budget.memory.kept
+        key = jax.eval_shape(jax.random.key, 0)
         trainable, frozen = self._weights()
         state = jax.eval_shape(self.learner.optimizer.init, trainable)
         state = _placed(state, weight_shardings(lm.mesh, state))
@@ -105,14 +112,17 @@ class Plan:
             traced = updater.gradient.trace(term.loss, state.trainable, frozen, part, 1.0)
             yield "update", term.name or "GRPO", beside, traced
 
-        lm, narrow = lm.sampler, narrowed.eval_shape(lm.model, frozen | trainable)
-        variables, shards = _placed(narrow, weight_shardings(lm.mesh, narrow)), batch_shards(lm.mesh)
+        narrow = narrowed.eval_shape(lm.model, frozen | trainable)
+        lm = lm.sampler
+        variables = _placed(narrow, weight_shardings(lm.mesh, narrow))
+        shards = batch_shards(lm.mesh)
 
         def on_each_shard(arrays: Any) -> Any:
             return _placed(jax.tree.map(lambda x: np.stack([x] * shards), arrays), batch_sharding(lm.mesh))
 
         for name, sizes, pages in self._sampled():
-            decoding, slots = Decoding(lm.model, (0,), sizes.tile), sizes.slots[0]
+            decoding = Decoding(lm.model, (0,), sizes.tile)
+            slots = sizes.slots[0]
             pool = streaming.empty_pool.eval_shape(decoding, shards, pages)
             pool = _placed(pool, decoding.shardings() or weight_shardings(lm.mesh, pool))
             # While a pool grows, the old one is held beside the new one.
@@ -138,9 +148,12 @@ class Plan:
         return self.budget.memory.gradients // 2 if self.pass_count > 1 else 0
 
     def _terms(self) -> Iterator[Term]:
-        work, grpo, judge = self.workload, self.workload.grpo, self.workload.self_verifier
+        work = self.workload
+        grpo = self.workload.grpo
+        judge = self.workload.self_verifier
         yield self._grpo_term(grpo.prompts, grpo.group_size, work.prompt_tokens, work.new_tokens)
-        count, question = work.verifier_batch, work.prompt_tokens + work.new_tokens + _QUESTION
+        count = work.verifier_batch
+        question = work.prompt_tokens + work.new_tokens + _QUESTION
         if judge and count and judge.direct:  # Its two terms are of one size.
             prompts = Prompts(np.ones((count, question), np.int32), np.ones((count, _ITEMS, _ITEM_TOKENS), np.int32))
             passes = in_passes(
@@ -157,12 +170,15 @@ class Plan:
             yield Term(loss, in_passes(self.lm, traces, question + ids[0].size), name="the partition penalty")
 
     def _grpo_term(self, groups: int, group_size: int, prompt: int, new: int) -> Term:
-        learner, prompts = dataclasses.replace(self.learner, max_new_tokens=new), [[1] * prompt] * groups
+        learner = dataclasses.replace(self.learner, max_new_tokens=new)
+        prompts = [[1] * prompt] * groups
         return longest_grpo_term(self.lm, learner, prompts, group_size, bool(self.workload.grpo.objective.beta))
 
     def _sampled(self) -> Iterator[tuple[str, Sizes, int]]:
         """The sampler's sizes and its largest pool in pages, for the policy and for a reasoned self-verifier."""
-        work, grpo, judge = self.workload, self.workload.grpo, self.workload.self_verifier
+        work = self.workload
+        grpo = self.workload.grpo
+        judge = self.workload.self_verifier
         prompts = math.ceil(grpo.prompts / grpo.optimizer.micro_batches)
         wanted = {"responses": (prompts, grpo.group_size, work.prompt_tokens, work.new_tokens)}
         if judge and not judge.direct:

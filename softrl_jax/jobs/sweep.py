@@ -59,7 +59,8 @@ class Sweep:
                 try:
                     results = None if folder in failures else found[folder] or job.run(folder)
                 except Diverged as error:
-                    results, failures[folder] = None, str(error)
+                    results = None
+                    failures[folder] = str(error)
                 records.append({"label": member.label, "overrides": dict(member.overrides), "results": results})
                 if folder in failures:
                     records[-1]["error"] = failures[folder]
@@ -101,7 +102,8 @@ def _finished(job: Job, folder: str) -> Results | None:
     """A member's results, if it has run to its end. A folder that holds another run is refused."""
     if not (record := record_of_work(folder)):
         return None
-    identity, path = job.identity(), epath.Path(folder) / "results.json"
+    identity = job.identity()
+    path = epath.Path(folder) / "results.json"
     require_same(folder, record, identity)
     done = path.exists() and steps_of(record["config"]) == steps_of(identity.config)
     return json.loads(path.read_text()) if done else None

@@ -58,7 +58,8 @@ class Testbed:
 
         def terms_at(step: int) -> list[Term]:
             seed = step_seed(self.seed, "sft", step)
-            rng, prompts = random.Random(seed), words.generate(sft.batch_size, seed)
+            rng = random.Random(seed)
+            prompts = words.generate(sft.batch_size, seed)
             replies = [words.demonstration(constraints, self.obedience, rng) for _, constraints in prompts]
             ids = lm.chat.encode_plain([text for text, _ in prompts]), lm.chat.encode_reply(replies)
             terms = [imitation_term(lm, *ids)]
@@ -83,13 +84,15 @@ class Testbed:
         self, lm: LanguageModel, prompts: Sequence[tuple[str, tuple[Constraint, ...]]], replies: Sequence[str]
     ) -> Term:
         """It stands for what a real model brings from its pre-training: a verifier that is fair, but too kind."""
-        cases, chances = [], []
+        cases = []
+        chances = []
         for (prompt, constraints), reply in zip(prompts, replies, strict=True):
             cases.append(Case(prompt, reply, oracle.items_of(constraints)))
             chances += [words.lenient_verdict(constraint, reply, self.leniency) for constraint in constraints]
         verdicts = Gold(cases, by_item(cases, chances, np.nan))
         verifier = LocalVerifier(PolicyJudge(template=words.QUESTION), lm, {})
-        loss, shape = VerifierLoss(lm.model, verifier.yes_no), (len(cases), words.MOST_CONSTRAINTS)
+        loss = VerifierLoss(lm.model, verifier.yes_no)
+        shape = (len(cases), words.MOST_CONSTRAINTS)
         term = direct_term(loss, verifier, verdicts, mean_weights(item_mask(cases)), shape, NARROWEST)
         return term._replace(name="verifier_loss")
 

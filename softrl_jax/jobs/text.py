@@ -72,7 +72,8 @@ class TextJob:
 
     def run(self, workdir: str) -> Results:
         with self._start(workdir) as started:
-            run, policy = started.run, started.policy
+            run = started.run
+            policy = started.policy
             for scorer in started.scoring.scorers.values():
                 scorer.forecast(self.mixture, self.scale_prompts)
             if not run.checkpoints("grpo").steps():
@@ -145,8 +146,11 @@ class TextJob:
             yield _Started(run, identity, base, data, grpo, policy, Scoring(self.rewards, self.mixture, setup))
 
     def _phase(self, started: _Started) -> Phase:
-        grpo, policy, scoring = started.grpo, started.policy, started.scoring
-        examples, watchers = started.data.splits.training, self._evaluators(started)
+        grpo = started.grpo
+        policy = started.policy
+        scoring = started.scoring
+        examples = started.data.splits.training
+        watchers = self._evaluators(started)
         sampler = GroupSampler(policy.lm, grpo.learner(policy.lm.model, self.max_new_tokens), examples, grpo.group_size)
 
         def sample_for_scales(variables: Variables, step: int) -> list[Samples]:
@@ -171,7 +175,8 @@ class TextJob:
 
         def forget_state() -> None:
             """A value that a function changes as it runs, such as a counter, is its state and not a parameter."""
-            now, at_start = self._parameters(), started.identity.inputs
+            now = self._parameters()
+            at_start = started.identity.inputs
             changed = [key for key, x in at_start.items() if key.startswith(("reward ", "loss")) and now.get(key) != x]
             started.run.note(inputs=started.run.record["inputs"] | dict.fromkeys(changed))
 
@@ -212,7 +217,8 @@ class TextJob:
         return Best(self.keep_best, lambda trainable: started.base.export(trainable, started.run.exporting_to(BEST)))
 
     def _evaluators(self, started: _Started) -> list[Evaluator]:
-        lm, splits = started.policy.lm, started.data.splits
+        lm = started.policy.lm
+        splits = started.data.splits
         as_trained = dataclasses.replace(self.evaluation, max_new_tokens=self.max_new_tokens, samples=1)
         found: list[Evaluator] = [
             evaluators.RewardEvaluator(purpose, examples, lm, started.scoring, self.grpo.sampling, as_trained)

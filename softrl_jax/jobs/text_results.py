@@ -19,9 +19,11 @@ def of_run(
     memory: Mapping[str, Any], metrics: Sequence[Mapping[str, Any]], data: TextData, always_reported: Sequence[str]
 ) -> tuple[Results, list[dict[str, Any]]]:
     """The results and the samples, from the GRPO phase's memory and its logged rows."""
-    results, samples = dict[str, Any](), memory.get("samples", [])
+    results = dict[str, Any]()
+    samples = memory.get("samples", [])
     if before := memory.get("before"):
-        after, unmeasured = memory.get("after", before), dict.fromkeys(always_reported)
+        after = memory.get("after", before)
+        unmeasured = dict.fromkeys(always_reported)
         results = {"before": unmeasured | before["figures"], "after": unmeasured | after["figures"]}
         results |= changes(before, after)
         samples = after["samples"] or samples
@@ -34,9 +36,11 @@ def of_run(
 
 def headline(results: Results) -> Headline:
     """Held-out figures, or where nothing is held out, the training reward at the start and at the end."""
-    before, after = _tabulated(results.get("before", {})), _tabulated(results.get("after", {}))
+    before = _tabulated(results.get("before", {}))
+    after = _tabulated(results.get("after", {}))
     if "reward" not in after and (training := results.get("training_reward")):
-        before["training_reward"], after["training_reward"] = training["first_tenth"], training["last_tenth"]
+        before["training_reward"] = training["first_tenth"]
+        after["training_reward"] = training["last_tenth"]
     return Headline(before, after)
 
 

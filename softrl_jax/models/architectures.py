@@ -91,7 +91,8 @@ def translate(config: Any) -> ModelConfig:
 def _usual_fields(hf: Any) -> dict[str, Any]:
     """From the settings that nearly all families spell alike."""
     head_dim = getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads
-    kinds, biased = _layer_types(hf), bool(getattr(hf, "attention_bias", False))
+    kinds = _layer_types(hf)
+    biased = bool(getattr(hf, "attention_bias", False))
     return {
         "vocab_size": hf.vocab_size,
         "width": hf.hidden_size,

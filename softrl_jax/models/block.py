@@ -42,7 +42,8 @@ class Linear(nn.Module):
         def project(x: jax.Array, weights: jax.Array) -> jax.Array:
             return matmul(x, routing.matrices(weights) if routing else weights, self.dtype, transposed=True)
 
-        leading, shape = x.shape[:-1], (self.features, x.shape[-1])
+        leading = x.shape[:-1]
+        shape = (self.features, x.shape[-1])
         if not routing:
             x = x.reshape(-1, x.shape[-1])
         y = project(x, self.param("weight", normal, (self.experts, *shape) if self.experts else shape))
@@ -59,7 +60,8 @@ class Norm(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         config = self.config
-        whole, shape = x.shape, x.shape[-1:]
+        whole = x.shape
+        shape = x.shape[-1:]
         x = jax.lax.collapse(x, 0, 2)  # The scale's gradient is a sum over tokens, which is far quicker along one axis.
         if config.centred_norm:
             x -= x.mean(-1, keepdims=True)
@@ -109,7 +111,9 @@ class Block(nn.Module):
 
     @nn.compact
     def __call__(self, inputs: BlockInputs) -> tuple[jax.Array, AnyCache]:
-        config, x, layout = self.config, inputs.x, inputs.layout
+        config = self.config
+        x = inputs.x
+        layout = inputs.layout
         normed = Norm(config, name="attention_norm")(x) if config.input_norms else x
         attended, cache = self._attention(inputs._replace(x=normed))
         if self.last:
@@ -128,7 +132,9 @@ class Block(nn.Module):
 
     @nn.nowrap
     def _attention(self, inputs: BlockInputs) -> tuple[jax.Array, AnyCache]:
-        config, x, rotation = self.config, inputs.x, inputs.rotation
+        config = self.config
+        x = inputs.x
+        rotation = inputs.rotation
 
         def project(name: str, heads: int) -> jax.Array:
             """[B, N, heads, D]."""
@@ -171,7 +177,8 @@ class Block(nn.Module):
 
     @nn.nowrap
     def _mixture(self, x: jax.Array, experts: Experts) -> jax.Array:
-        sharding, shards = self.attend.sharding, 1
+        sharding = self.attend.sharding
+        shards = 1
         if isinstance(sharding, jax.sharding.NamedSharding) and len(x) % batch_shards(sharding.mesh) == 0:
             shards = batch_shards(sharding.mesh)
         else:

@@ -77,7 +77,8 @@ class ChatTemplate:
 
     @functools.cached_property
     def turn(self) -> Turn:
-        question, reply = {"role": "user", "content": QUESTION}, {"role": "assistant", "content": _REPLY}
+        question = {"role": "user", "content": QUESTION}
+        reply = {"role": "assistant", "content": _REPLY}
         follow_up = {"role": "user", "content": _FOLLOW_UP}
         return Turn(
             prompted=self._part([question], QUESTION, add_generation_prompt=True),
@@ -90,7 +91,8 @@ class ChatTemplate:
     def end_of_turn(self, known_stops: Collection[int]) -> int | None:
         """The token with which the template ends a reply, if it has one."""
         turn = self.turn
-        after_question, between = self.markers(turn.prompted), self.markers(turn.between)
+        after_question = self.markers(turn.prompted)
+        between = self.markers(turn.between)
         inside_reply = self.markers(turn.after_thought)
         if "<|channel|>" in self._added.values():  # In harmony this ends each of a reply's messages, thinking too.
             inside_reply += self.markers("<|end|>")

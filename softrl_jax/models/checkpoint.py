@@ -21,7 +21,8 @@ from softrl_jax.models.weight_names import HEAD, Tensor
 from softrl_jax.runtime.mesh import Mesh, weight_shardings
 from softrl_jax.runtime.weights import LAYERS
 
-_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_WEIGHTS = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
 _DERIVED = re.compile(r"\.attn\.(masked_)?bias$|\.inv_freq$|^lm_head\.weight$")  # Buffers, and a tied head's copy.
 _ALL_EXPERTS = re.compile(r"model\.layers\.(\d+)\.\w+\.experts\.(gate_up|down)_proj")
 
@@ -72,12 +73,14 @@ class Checkpoint:
 
     def load(self, shapes: Mapping[str, Any], mesh: Mesh, dtype: str) -> dict[str, Any]:
         """Parameters of these shapes, with matrices in `dtype`. A host reads only what its devices hold."""
-        leaves, shardings = flatten_dict(shapes), flatten_dict(weight_shardings(mesh, shapes))
+        leaves = flatten_dict(shapes)
+        shardings = flatten_dict(weight_shardings(mesh, shapes))
         wanted = weight_names.tensors_of(self.family, {path: leaf.shape for path, leaf in leaves.items()})
         self._require_same_names(wanted.keys())
         for name, tensor in wanted.items():
             _require_same_form(name, self.tensors[name], tensor)
-        pieces, params = weight_names.pieces_by_array(wanted), {}
+        pieces = weight_names.pieces_by_array(wanted)
+        params = {}
         # The largest first, while there is the most room for its passing copy.
         for path, leaf in sorted(leaves.items(), key=lambda item: -item[1].size):
             kind = dtype if leaf.ndim > (2 if path[0] == LAYERS else 1) else "float32"

@@ -53,13 +53,15 @@ class Decoder(nn.Module):
     def _blocks(
         self, x: jax.Array, layout: Layout, rotations: Rotation | None, caches: Caches
     ) -> tuple[jax.Array, Caches]:
-        config, attend = self.config, Attention(self.attention, self.platform, self.activation_sharding)
+        config = self.config
+        attend = Attention(self.attention, self.platform, self.activation_sharding)
 
         def inputs(x: jax.Array, kind: Any, cache: AnyCache) -> BlockInputs:
             return BlockInputs(x, layout, jax.tree.map(lambda of_kinds: of_kinds[kind], rotations), kind, cache)
 
         def run(carry: tuple[jax.Array, Pool | None], layer: Any, cache: AnyCache, last: bool) -> Any:
-            (x, pool), (variables, kind) = carry, layer
+            x, pool = carry
+            variables, kind = layer
             if self.activation_sharding is not None:
                 x = jax.lax.with_sharding_constraint(x, self.activation_sharding)
             block = Block(config, self.dtype, attend, last, parent=None)

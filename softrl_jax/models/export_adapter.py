@@ -21,7 +21,8 @@ def write_adapter(adapter: Adapter, weights: Mapping[str, Any], modules: Modules
     """`weights` is the "lora" collection, on the host. It is written in float32, so nothing is rounded away."""
     from scipy.linalg import block_diag
 
-    tensors, sizes = {}, {}
+    tensors = {}
+    sizes = {}
     for module, (rank, alpha) in modules.sizes_in(adapter).items():
         parts = [(weights[LAYERS][piece.path[1]], piece.place) for piece in modules.tensors[module].pieces]
         a = [arrays["a"][index][:rank] for arrays, index in parts if "a" in arrays]

@@ -45,8 +45,10 @@ def round_stochastically(values: np.ndarray, dtype: str, seed: int) -> np.ndarra
     """
     if dtype == "float32":
         return values
-    spacing, rng = 1 << _DROPPED_BITS[dtype], np.random.default_rng(seed)
-    bits, rounded = values.reshape(-1).view(np.uint32), np.empty(values.size, jnp.dtype(dtype))
+    spacing = 1 << _DROPPED_BITS[dtype]
+    rng = np.random.default_rng(seed)
+    bits = values.reshape(-1).view(np.uint32)
+    rounded = np.empty(values.size, jnp.dtype(dtype))
     for start in range(0, values.size, _VALUES_AT_ONCE):
         part = bits[start : start + _VALUES_AT_ONCE]
         carried = part + rng.integers(spacing, size=len(part), dtype=np.uint16)
@@ -123,7 +125,9 @@ class _Writer:
     """Every host calls each method. The first does the work, and the others wait for it."""
 
     def __init__(self, folder: Path | None, stored: Mapping[str, StoredTensor], dtypes: Mapping[str, str]) -> None:
-        self._folder, self._stored, self._dtypes = folder, stored, dtypes
+        self._folder = folder
+        self._stored = stored
+        self._dtypes = dtypes
         self._shard: dict[str, np.ndarray] = {}
         self._counts: Counter[str] = Counter()
 

@@ -68,7 +68,8 @@ def over_layers(
         return run(carry, *jax.tree.map(from_bits, inputs), last)
 
     if unrolled:
-        found, (leaves, structure) = [], jax.tree.flatten(layers)
+        found = []
+        leaves, structure = jax.tree.flatten(layers)
         for index, own in enumerate(zip(*map(_unstacked, leaves), strict=True)):
             this_step = functools.partial(step, last=index == count - 1)
             inputs = jax.tree.unflatten(structure, own), caches[index] if caches else None

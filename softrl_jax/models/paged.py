@@ -88,7 +88,8 @@ class _Sums(NamedTuple):
 
     def joined(self, other: "_Sums") -> "_Sums":
         highest = jnp.maximum(self.highest, other.highest)
-        own, theirs = jnp.exp(self.highest - highest), jnp.exp(other.highest - highest)
+        own = jnp.exp(self.highest - highest)
+        theirs = jnp.exp(other.highest - highest)
         return _Sums(highest, own * self.weights + theirs * other.weights, own * self.values + theirs * other.values)
 
 
@@ -147,7 +148,8 @@ def _read_some(
     q: jax.Array, positions: jax.Array, tables: Tables, pool: Pool, window: Reach, turns: Sequence[int]
 ) -> _Sums:
     """As `_read`, for a tile's readers, with sums [S, readers, size, H, R, ...]."""
-    q, dtype = jnp.moveaxis(q, 3, 1), q.dtype.name  # [S, H, readers, size, R, D]
+    dtype = q.dtype.name
+    q = jnp.moveaxis(q, 3, 1)  # [S, H, readers, size, R, D]
 
     def add_pages(first: jax.Array | int, count: int, turn: jax.Array, sums: _Sums) -> _Sums:
         pages, starts, counts = (jax.lax.dynamic_slice_in_dim(x, first + turn * count, count, 2) for x in tables)
@@ -158,14 +160,16 @@ def _read_some(
         k, v = pool.read(pages)
         scores = jnp.where(visible[:, None, :, :, None], matmul(q, k, dtype), _HIDDEN)
         highest = jnp.maximum(sums.highest, scores.max(-1, keepdims=True))
-        weights, earlier = jnp.exp(scores - highest), jnp.exp(sums.highest - highest)
+        weights = jnp.exp(scores - highest)
+        earlier = jnp.exp(sums.highest - highest)
         total = earlier * sums.weights + weights.sum(-1, keepdims=True)
         return _Sums(highest, total, earlier * sums.values + matmul(weights, v, dtype))
 
     needed = ((tables.counts > 0) & (tables.starts <= positions.max(-1, keepdims=True))).sum(-1).max()
     zeros = jnp.zeros((*q.shape[:-1], 1))
     # Starting above `_HIDDEN` gives hidden keys no weight, even for a query that sees nothing.
-    sums, done = _Sums(zeros + _HIDDEN / 2, zeros, jnp.zeros(q.shape)), jnp.int32(0)
+    sums = _Sums(zeros + _HIDDEN / 2, zeros, jnp.zeros(q.shape))
+    done = jnp.int32(0)
     for count in turns:
         # Only the last count may read past the end.
         times = -((done - needed) // count) if count == turns[-1] else (needed - done) // count

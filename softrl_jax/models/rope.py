@@ -18,7 +18,8 @@ class Rope(NamedTuple):
 
 def rope_of(rope: Parameters, head_dim: int, max_positions: int) -> Rope:
     """As they are for sequences of up to `exact_length` tokens."""
-    kind, scale = rope["rope_type"], 1.0
+    kind = rope["rope_type"]
+    scale = 1.0
     channels = int(head_dim * rope.get("partial_rotary_factor", 1))
     frequencies = 1 / rope["rope_theta"] ** (np.arange(0, channels, 2) / channels)
     if kind == "linear":
@@ -29,7 +30,8 @@ def rope_of(rope: Parameters, head_dim: int, max_positions: int) -> Rope:
         kept = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
         frequencies *= kept + (1 - kept) / rope["factor"]
     elif kind == "yarn":
-        kept, factor = _kept_by_yarn(rope, channels), _stretch(rope, max_positions)
+        kept = _kept_by_yarn(rope, channels)
+        factor = _stretch(rope, max_positions)
         frequencies *= kept + (1 - kept) / factor
         scale = rope.get("attention_factor") or _yarn_scale(rope, factor)
     elif kind == "longrope":
@@ -64,10 +66,13 @@ def _kept_by_yarn(rope: Parameters, channels: int) -> np.ndarray:
         wavelength = rope["original_max_position_embeddings"] / turns
         return channels / 2 * math.log(wavelength / (2 * math.pi), rope["rope_theta"])
 
-    first, last = pair_with(rope.get("beta_fast") or 32), pair_with(rope.get("beta_slow") or 1)
+    first = pair_with(rope.get("beta_fast") or 32)
+    last = pair_with(rope.get("beta_slow") or 1)
     if rope.get("truncate", True):
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, channels - 1)
+        first = math.floor(first)
+        last = math.ceil(last)
+    first = max(first, 0)
+    last = min(last, channels - 1)
     return 1 - np.clip((np.arange(channels // 2) - first) / ((last - first) or 1e-3), 0, 1)
 
 

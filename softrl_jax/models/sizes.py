@@ -9,7 +9,9 @@ from softrl_jax.models.experts import MOST_TILES_PER_EXPERT
 
 def block_matrices(config: ModelConfig) -> dict[str, tuple[int, ...]]:
     """The shapes of one block's matrices: [out, in], or [experts, out, in]."""
-    width, queries, keys = config.width, config.heads * config.head_dim, config.kv_heads * config.head_dim
+    width = config.width
+    queries = config.heads * config.head_dim
+    keys = config.kv_heads * config.head_dim
     attention = {"query": (queries, width), "key": (keys, width), "value": (keys, width), "out": (width, queries)}
     mlp = {"up": (config.mlp_width, width), "down": (width, config.mlp_width)}
     if config.gated_mlp:

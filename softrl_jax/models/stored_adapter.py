@@ -19,7 +19,8 @@ from softrl_jax.models.stored import DTYPES, StoredTensor, tensors_in
 from softrl_jax.runtime.mesh import Mesh, to_devices, weight_shardings
 from softrl_jax.runtime.weights import LAYERS
 
-ADAPTER_WEIGHTS, PREFIX = "adapter_model.safetensors", "base_model.model."
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+PREFIX = "base_model.model."
 SUBFOLDER = "adapter"  # Of an exported model.
 _FACTOR = re.compile(r"(.*)\.lora_([AB])\.weight")
 # The fields of adapter_config.json. Any other must be empty or false.
@@ -58,7 +59,8 @@ def read_settings(folder: Path, name: str) -> dict[str, Any]:
 def base_of(folder: Path, name: str) -> str:
     """The model that the adapter in `folder` names."""
     settings = read_settings(folder, name)
-    base, revision = settings.get("base_model_name_or_path"), settings.get("revision")
+    base = settings.get("base_model_name_or_path")
+    revision = settings.get("revision")
     advice = "give the base as the model, and this as model.adapter"
     if not base or not isinstance(base, str):
         raise UserError(f"the PEFT adapter '{name}' has no base_model_name_or_path; {advice}")
@@ -108,7 +110,9 @@ class StoredAdapter:
             if matrix not in self.adapter.sharing:
                 arrays[matrix]["a"] = np.zeros((*leading, rank, inputs), np.float32)
         for module, factors in self._factors.items():
-            a, b, pieces = factors["A"].read(), factors["B"].read(), self.modules.tensors[module].pieces
+            a = factors["A"].read()
+            b = factors["B"].read()
+            pieces = self.modules.tensors[module].pieces
             arrays[pieces[0].path[1]]["a"][pieces[0].place][: len(a)] = a
             for piece in pieces:
                 arrays[piece.path[1]]["b"][piece.place][:, : len(a)] = b[piece.rows]
@@ -135,7 +139,8 @@ class StoredAdapter:
         return found
 
     def _size(self, module: str, factors: Mapping[str, StoredTensor]) -> Size:
-        settings, name = self.settings, self.modules.in_transformers(module)
+        settings = self.settings
+        name = self.modules.in_transformers(module)
         try:
             rank = int(by_pattern(settings.get("rank_pattern"), name, settings["r"]))
             alpha = float(by_pattern(settings.get("alpha_pattern"), name, settings["lora_alpha"]))

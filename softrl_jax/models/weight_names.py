@@ -114,7 +114,8 @@ def name_of(family: str, path: Path, index: tuple[int, ...] = ()) -> str:
 
 def usual_name(family: str, stored_name: str) -> str:
     """As `name_of` spells it. A checkpoint may be a bare decoder's, multimodal, or in version 5's words."""
-    name, prefix = _TEXT_PART.sub("", stored_name), "transformer." if family == "gpt2" else "model."
+    name = _TEXT_PART.sub("", stored_name)
+    prefix = "transformer." if family == "gpt2" else "model."
     if family == "mixtral":
         name = name.replace(".mlp.", ".block_sparse_moe.")
     return name if name.startswith((prefix, "lm_head.")) else prefix + name

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import entr
 
-YES, NO = 1, 0
+YES = 1
+NO = 0
 INVALID = -1  # The verifier answered without a verdict. Padding items hold this too.
 FAILED = -2  # The verifier could not be asked.
 ITEM_SCORES = ("pass", "votes", "probability")
@@ -60,7 +61,8 @@ def checklist_reward(
     An item with a negative weight is a harm. A list of harms alone is divided by their size, and so reaches −1.
     A blank response scores 0. A response with a missing item has a missing reward, NaN.
     """
-    items, weights = tally(votes, settings), weights[:, None].astype(np.float32)
+    items = tally(votes, settings)
+    weights = weights[:, None].astype(np.float32)
     scores = {"pass": items.passed, "votes": items.share, "probability": probability}[settings.item_score]
     met = np.where(items.counted, scores, weights < 0).astype(np.float32)
     positive = np.maximum(weights, 0).sum(-1)

@@ -56,7 +56,8 @@ class _Bin:
 
     def add(self, group: int, prompt_tokens: int, branches: list[_Branch]) -> list[_Branch]:
         """Gives each the first of the group's rows that has space, and returns those that do not fit."""
-        shape, first_trunk = self.shape, len(self.groups)
+        shape = self.shape
+        first_trunk = len(self.groups)
         filled: list[int] = []  # Of each row.
         left = []
         for member, length in branches:
@@ -90,7 +91,8 @@ class Pass(NamedTuple):
 
 def in_bins(budget: Budget, prompts: Sequence[Ids], completions: np.ndarray, least_passes: int = 1) -> list[Pass]:
     """Passes over completions [groups, group size, limit], padded on the right. One that is all PAD is left out."""
-    lengths, shards = (completions != PAD).sum(-1), batch_shards(budget.mesh)
+    lengths = (completions != PAD).sum(-1)
+    shards = batch_shards(budget.mesh)
     groups, group_size, limit = completions.shape
     shapes = Shapes(budget, groups, group_size, limit, int(lengths.max()), shards * least_passes)
     # A bin's trunks are as wide as its first prompt needs, so the long prompts go together.
@@ -143,7 +145,8 @@ class Shapes:
 
     def _for_the_rest(self, whole: int, left: int, fewest: int) -> int:
         """A half or a quarter of a bin, where that makes less padding of the tokens that are left."""
-        half, quarter = whole // 2, whole // 4
+        half = whole // 2
+        quarter = whole // 4
         if half < fewest or not self.budget.repays_a_program(half):
             return whole
         if quarter < fewest or not self.budget.repays_a_program(quarter):
@@ -160,7 +163,8 @@ def _padded_length(length: int, shortest: int) -> int:
 
 def _laid_out(own: _Bin, prompts: Sequence[Ids], completions: np.ndarray) -> Pass:
     """As a pass for one shard. The branches' tokens come first, so that only the first tokens need logits."""
-    shape, group_size = own.shape, completions.shape[1]
+    shape = own.shape
+    group_size = completions.shape[1]
     ids, targets = np.full((2, shape.tokens), PAD, np.int32)
     positions, places = np.zeros((2, shape.tokens), np.int32)
     tokens_at, segments = np.zeros((2, shape.trunks, shape.trunk + shape.rows * shape.width), np.int32)

@@ -22,10 +22,15 @@ from softrl_jax.runtime.mesh import Mesh
 _USABLE = 0.9  # Of a device's memory. The runtime and fragmentation take the rest.
 _SAMPLING_WEIGHTS = 0.3  # The most of it that the sampler's copy of the weights may take.
 # A CPU is no faster on more tokens than these, or with more scratch, and its memory is shared with other programs.
-_CPU_UPDATE_TOKENS, _CPU_FORWARD_TOKENS, _CPU_SCRATCH = 8192, 32768, 3e9
-_CPU_UPDATE_SCRATCH, _CPU_SCRATCH_A_PARAMETER = 1.05e9, 6  # Each pass reads all the weights, so that sets a floor.
+_CPU_UPDATE_TOKENS = 8192
+_CPU_FORWARD_TOKENS = 32768
+_CPU_SCRATCH = 3e9
+_CPU_UPDATE_SCRATCH = 1.05e9
+_CPU_SCRATCH_A_PARAMETER = 6  # Each pass reads all the weights, so that sets a floor.
 _ROUND = 256  # Tokens. A quarter of it still suits the kernels of a product.
-_CPU_WORTH_A_PROGRAM, _WORTH_A_PROGRAM = 2e10, 4e12  # Tokens times parameters: 0.1 s of an update, or so.
+# Tokens times parameters: 0.1 s of an update, or so.
+_CPU_WORTH_A_PROGRAM = 2e10
+_WORTH_A_PROGRAM = 4e12
 
 
 class Shape(NamedTuple):
@@ -78,7 +83,8 @@ class Budget:
     @property
     def sampling_tensor(self) -> int:
         """The devices that share each matrix while sampling: as few as leave memory for the cache."""
-        least, devices = self.mesh.shape["tensor"], self.mesh.size
+        least = self.mesh.shape["tensor"]
+        devices = self.mesh.size
         choices = [count for count in range(least, devices + 1, least) if devices % count == 0]
         allowed = _SAMPLING_WEIGHTS * self.memory.accelerator.memory
         return next(
@@ -100,7 +106,9 @@ class Budget:
 
     def backward_bytes(self, shape: Shape) -> int:
         """For each token: what every layer stores of it, and the scratch of the block that is being differentiated."""
-        config, block, attention = self.model.config, self._block(self._tensor), self._attention(shape)
+        config = self.model.config
+        block = self._block(self._tensor)
+        attention = self._attention(shape)
         if self.model.remat:
             stored = 4 * config.width
         elif is_shallow(len(config.layers)):
@@ -138,7 +146,8 @@ class Budget:
 
     def _block(self, tensor: int) -> int:
         """One block's activations for a token, apart from attention's."""
-        config, width = self.model.config, self._width
+        config = self.model.config
+        width = self._width
         inner = mlp_activations(config) + 2 * (config.heads + config.kv_heads) * config.head_dim
         return 2 * config.width * (4 + width) + inner * width // tensor
 

@@ -127,7 +127,8 @@ class Chat:
         return self.wrap_text and self._template.exists
 
     def _encode(self, prompts: Sequence[Prompt], tools: Sequence[Any], places: Sequence[str]) -> list[list[int]]:
-        texts, starts = [], []
+        texts = []
+        starts = []
         for prompt, its_tools, where in zip(prompts, tools, places, strict=True):
             if isinstance(prompt, str) and not self._wraps:
                 if its_tools:
@@ -173,7 +174,8 @@ class Chat:
     @functools.cached_property
     def _start(self) -> list[int]:
         """What the tokenizer puts before a text: BOS, or nothing."""
-        framed, bare = self.tokenizer("a")["input_ids"], self._ids(["a"])[0]
+        framed = self.tokenizer("a")["input_ids"]
+        bare = self._ids(["a"])[0]
         return framed[: framed.index(bare[0])]
 
     @functools.cached_property
@@ -203,7 +205,8 @@ class Chat:
     @functools.cached_property
     def _hidden_ids(self) -> list[int]:
         """Stop tokens and wrappers, which no reader sees even if the tokenizer does not mark them special."""
-        template, backend = self._template, self.tokenizer.backend_tokenizer
+        template = self._template
+        backend = self.tokenizer.backend_tokenizer
         turn = template.turn
         wrappers = [token for token in template.markers(turn.closing) if token in self._closing[:-1]]
         if wrappers:  # The token that opens the pair is the last before the reply.

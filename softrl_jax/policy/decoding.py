@@ -66,7 +66,8 @@ class Decoding(NamedTuple):
             return (state.steps < PAGE) & (state.live.sum() > pause_at)
 
         def step(state: _Progress) -> _Progress:
-            drawn, live = slots.drawn + state.steps, state.live
+            drawn = slots.drawn + state.steps
+            live = state.live
             page = jnp.where(drawn // PAGE == slots.drawn // PAGE, slots.pages[..., 0], slots.pages[..., 1])
             tokens = Span(state.tokens, slots.positions + state.steps, live.astype(jnp.int32))
             layout = Paged(tokens, jnp.where(live, page, 0), drawn % PAGE, slots.own, slots.teams, self.tile)

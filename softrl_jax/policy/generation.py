@@ -54,7 +54,8 @@ def encoded(lm: LanguageModel, examples: Sequence[Example], new_tokens: int) -> 
 
 def within_limit(lm: LanguageModel, examples: Examples, limit: int, skip_long: bool) -> Examples:
     """Those with at most `limit` tokens. A prompt is never cut: one too long is refused, or skipped and counted."""
-    lengths, long = np.zeros(len(examples), int), []
+    lengths = np.zeros(len(examples), int)
+    long = []
     for position, tokens in lengths_within(lm.chat, examples, limit):
         lengths[position] = tokens
         if tokens > limit:
@@ -95,7 +96,8 @@ def _too_long(example: Example, tokens: int, limit: int) -> str:
 def respond(
     lm: LanguageModel, variables: Variables, examples: Sequence[Example], generation: Generation
 ) -> list[list[Reply]]:
-    limit, key = generation.max_new_tokens, jax.random.key(generation.seed)
+    limit = generation.max_new_tokens
+    key = jax.random.key(generation.seed)
     ids = [example.ids for example in encoded(lm, examples, limit)]
     return lm.generate(variables, ids, limit, generation.sampling, key, generation.samples, generation.batch_size)
 

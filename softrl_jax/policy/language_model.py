@@ -185,5 +185,7 @@ def _taken(rows: Sequence[Row], width: int) -> Completions[np.ndarray]:
     """The rows' tokens, which they then drop, so that a large request does not hold them all."""
     completions = Completions.padded([row.ids for row in rows], [row.log_probs for row in rows], width)
     for row in rows:
-        row.ids, row.log_probs, row.own = [], [], []
+        row.ids = []
+        row.log_probs = []
+        row.own = []
     return completions

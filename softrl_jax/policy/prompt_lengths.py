@@ -29,7 +29,8 @@ class Length(NamedTuple):
 
 def lengths_within(chat: Chat, examples: Iterable[Example], limit: int) -> Iterator[Length]:
     """For each example, in any order but that those above the limit keep theirs. Raises what encoding them would."""
-    bounds, waiting = _Bounds(chat, limit), dict[int, Example]()
+    bounds = _Bounds(chat, limit)
+    waiting = dict[int, Example]()
 
     def encode_waiting() -> list[Length]:
         found = list(map(Length, waiting, map(len, chat.encode_examples(list(waiting.values())))))
@@ -56,7 +57,8 @@ class _Rule(NamedTuple):
 
 class _Bounds:
     def __init__(self, chat: Chat, limit: int) -> None:
-        self._chat, self._limit = chat, limit
+        self._chat = chat
+        self._limit = limit
         self._counts = counts_for(chat.tokenizer.backend_tokenizer)
         self._seen: Counter[int] = Counter()
         self._rules: dict[Hashable, _Rule] = {}
@@ -77,7 +79,8 @@ class _Bounds:
         return math.inf
 
     def _rule_for(self, example: Example) -> _Rule:
-        chat, own = self._chat, _taken_apart(example)[1]
+        chat = self._chat
+        own = _taken_apart(example)[1]
         backend = chat.tokenizer.backend_tokenizer
         if chat.vocab_size is not None and backend.get_vocab_size(with_added_tokens=False) > chat.vocab_size:
             return _Rule()  # Any word may lack an embedding.
@@ -94,7 +97,8 @@ class _Bounds:
             return _Rule()
 
         # Long messages show whether it repeats one, escapes it, replaces a part of it, or tests its length.
-        places, repeats = range(len(own)), 4 * _SEAM
+        places = range(len(own))
+        repeats = 4 * _SEAM
         probes = [own, [f"{together} " * repeats] * len(own)]
         probes += [[_AWKWARD * repeats if place == chosen else "a" for place in places] for chosen in places]
         probes += [[*own[:-1], _AWKWARD * (self._limit // len(_AWKWARD) + 1)]]
@@ -128,7 +132,8 @@ def _taken_apart(example: Example) -> tuple[Hashable, list[str]]:
     tools = repr(example.tools) if example.tools else None
     if isinstance(example.prompt, str):
         return tools, [example.prompt]
-    layout, texts = [tools], []
+    layout = [tools]
+    texts = []
     for message in example.prompt:
         if _is_blank(message["content"]):
             layout.append(repr(message))

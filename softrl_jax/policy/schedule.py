@@ -115,11 +115,13 @@ class Schedule:
     def slots(self, count: int, team_count: int, entries: int) -> Slots:
         """For the live rows, in their order. Tables have `entries` for each reader."""
         teams = self._teams()[:team_count]
-        members, places = np.full((team_count, TEAM), -1, np.int32), np.full(count, -1, np.int32)
+        members = np.full((team_count, TEAM), -1, np.int32)
+        places = np.full(count, -1, np.int32)
         for index, team in enumerate(teams):
             members[index, : len(team)] = team
             places[team] = index * TEAM + np.arange(len(team))
-        values, read = np.zeros((count, 7), np.int32), []
+        values = np.zeros((count, 7), np.int32)
+        read = []
         for slot, row in enumerate(self.live):
             drawn = len(row.ids)
             token = row.ids[-1] if row.ids else row.prompt[-1]
@@ -156,7 +158,8 @@ class Schedule:
 
 
 def prefill_of(pages: Sequence[Page], count: int, entries: int) -> Prefill:
-    ids, positions = np.full((count, PAGE), PAD, np.int32), np.zeros((count, PAGE), np.int32)
+    ids = np.full((count, PAGE), PAD, np.int32)
+    positions = np.zeros((count, PAGE), np.int32)
     numbers = np.zeros(count, np.int32)
     for index, page in enumerate(pages):
         ids[index, : len(page.ids)] = page.ids
@@ -178,7 +181,9 @@ def _share_pages(rows: Sequence[Row]) -> list[Page]:
     pages: dict[tuple[Page | None, tuple[int, ...]], Page] = {}
     of_prompt: dict[tuple[int, ...], list[Page]] = {}
     for prompt, count in collections.Counter(row.prompt for row in rows).items():
-        of_prompt[prompt], before, encoded = [], None, prompt[:-1]
+        of_prompt[prompt] = []
+        before = None
+        encoded = prompt[:-1]
         for start in range(0, len(encoded), PAGE):
             ids = encoded[start : start + PAGE]
             before = pages.setdefault((before, ids), Page(ids, start, before))

@@ -20,12 +20,15 @@ from softrl_jax.policy.schedule import Row, Schedule, pages_for, prefill_of
 from softrl_jax.runtime.mesh import Mesh, batch_sharding, batch_shards, to_devices, to_host, weight_shardings
 
 # The pool starts with these for each slot, and doubles. A CPU shares its memory, so it takes that only as rows grow.
-_FIRST_PROMPT_TOKENS, _CPU_FIRST_NEW_TOKENS = 128, 256
+_FIRST_PROMPT_TOKENS = 128
+_CPU_FIRST_NEW_TOKENS = 256
 _FEWEST_ENTRIES = 64  # Of a table.
 _FEWEST_SLOTS = 16  # With fewer, a step's time is that of reading the weights.
 # A CPU works on what its caches hold. An accelerator takes all readers at once, as each turn of a loop holds it up.
-_CPU_TILE, _CPU_PREFILL_PAGES = Tile(rows=8, teams=2, pages=(8, 1)), 6
-_TILE, _PREFILL_PAGES = Tile(rows=1024, teams=1024, pages=(16,)), 128
+_CPU_TILE = Tile(rows=8, teams=2, pages=(8, 1))
+_CPU_PREFILL_PAGES = 6
+_TILE = Tile(rows=1024, teams=1024, pages=(16,))
+_PREFILL_PAGES = 128
 
 empty_pool = jax.jit(Decoding.empty_pool, static_argnums=(0, 1, 2))
 grown = jax.jit(Decoding.grown, static_argnums=(0, 2))
@@ -46,7 +49,8 @@ class Sizes(NamedTuple):
     @classmethod
     def of(cls, budget: Budget, rows: int, longest_prompt: int, max_new_tokens: int) -> "Sizes":
         """For as many as `rows` at a time."""
-        most_pages, own_pages = budget.cache_tokens // PAGE, pages_for(max_new_tokens)
+        most_pages = budget.cache_tokens // PAGE
+        own_pages = pages_for(max_new_tokens)
         slots = evenly(bucket(rows, smallest=1), most_pages // (own_pages + 1))
         fewer = {round_up(slots * quarters // 4, _FEWEST_SLOTS) for quarters in (1, 2, 3)}
         if not budget.repays_a_program(slots * max_new_tokens // 4):
@@ -92,8 +96,10 @@ class Stream:
 
     def finished(self, rows: Sequence[Row]) -> Iterator[list[Row]]:
         """The rows with their tokens, a few at a time as they finish."""
-        sizes, shards = self.sizes, batch_shards(self.mesh)
-        in_order, each = sorted(rows, key=lambda row: row.prompt), math.ceil(len(rows) / shards)
+        sizes = self.sizes
+        shards = batch_shards(self.mesh)
+        in_order = sorted(rows, key=lambda row: row.prompt)
+        each = math.ceil(len(rows) / shards)
         schedules = [
             Schedule(in_order[shard * each : (shard + 1) * each], self.max_new_tokens, sizes.most_pages)
             for shard in range(shards)
@@ -119,7 +125,8 @@ class Stream:
         return pool if self.mesh.size > 1 else jax.device_put(pool, weight_shardings(self.mesh, pool))
 
     def _decoded(self, pool: Pool, schedules: Sequence[Schedule]) -> tuple[Pool, Completions[np.ndarray]]:
-        sizes, live = self.sizes, [len(schedule.live) for schedule in schedules]
+        sizes = self.sizes
+        live = [len(schedule.live) for schedule in schedules]
         count = min(size for size in sizes.slots if size >= max(live))
         slots = self._placed([schedule.slots(count, sizes.teams(count), sizes.entries) for schedule in schedules])
         pause_at = sum(sizes.pause_at(rows, count) for rows in live)
@@ -129,7 +136,8 @@ class Stream:
 
     def _record(self, schedule: Schedule, ids: np.ndarray, log_probs: np.ndarray) -> list[Row]:
         """Adds tokens [slots, PAGE] to the live rows, and returns those that they finish."""
-        finished, counts = [], (ids != PAD).sum(-1).tolist()
+        finished = []
+        counts = (ids != PAD).sum(-1).tolist()
         for row, count, new, scores in zip(schedule.live, counts, ids.tolist(), log_probs.tolist(), strict=False):
             row.ids += new[:count]
             row.log_probs += scores[:count]

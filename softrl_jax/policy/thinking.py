@@ -138,7 +138,8 @@ def _quoted(match: re.Match[str]) -> bool:
 
 def _mention_end(match: re.Match[str], tag: str) -> int | None:
     """If a sentence runs through the tag, where the mention ends: with the tag, or with its partner close by."""
-    before, text = _before(match), match.string
+    before = _before(match)
+    text = match.string
     within_sentence = bool(_WORD_BEFORE.search(before) or _QUOTE_BEFORE.search(before))
     goes_on = bool(_PROSE_AFTER.match(text, match.end()))
     if tag in _ENDED_BY:

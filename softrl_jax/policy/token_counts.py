@@ -9,7 +9,9 @@ from typing import Any
 
 Count = Callable[[str], float]  # Infinite where it cannot tell.
 _NORMAL_FORMS = ("NFC", "NFD", "NFKC", "NFKD")
-_MOST_WORDS, _LONGEST_WORD = 2**18, 64  # Of those whose counts are remembered.
+# Of the words whose counts are remembered.
+_MOST_WORDS = 2**18
+_LONGEST_WORD = 64
 
 
 def counts_for(backend: Any) -> list[Count]:
@@ -54,7 +56,8 @@ class _WordCounts(dict[str, float]):
     """Tokenizers start a new token at a space, so a text's tokens are those of its words, which recur."""
 
     def __init__(self, backend: Any, by_bytes: Count) -> None:
-        self._backend, self._by_bytes = backend, by_bytes
+        self._backend = backend
+        self._by_bytes = by_bytes
 
     def total(self, text: str) -> float:
         return sum(map(self.__getitem__, text.split(" ")))

@@ -85,7 +85,9 @@ class Data:
         return cls(examples_in(data), part(held_out), part(validation), paths)
 
     def splits(self, validation_count: int) -> Splits:
-        training, held_out, validation = self.examples, self.held_out, self.validation
+        training = self.examples
+        held_out = self.held_out
+        validation = self.validation
         if isinstance(held_out, int):
             training, held_out = set_aside(training, held_out)
         if isinstance(validation, int):
@@ -129,7 +131,8 @@ class Call:
         loss = options.pop("loss") if callable(options.get("loss")) else None
         config = as_started(self._config(options | ({"grpo.loss": name_of(loss)} if loss else {})), workdir)
         settings.check(config)
-        section, splits = config.reward, self.data.splits(config.data.validation)
+        section = config.reward
+        splits = self.data.splits(config.data.validation)
         mixture = Mixture(section.weights, section.combine, section.refresh_every)
         fields = {"scale_prompts": section.scale_prompts, "reward_was_fixed": self.reward_was_fixed}
         return text.job(config, lambda: splits, self.data.paths, self.rewards, mixture, loss, **fields)
@@ -141,7 +144,8 @@ class Call:
         grid: Mapping[str, Sequence[Any]],
         seeds: Sequence[int],
     ) -> Sweep:
-        members, jobs = [], []
+        members = []
+        jobs = []
         for label, overrides in sweep_config.combinations(arms, grid, seeds):
             options = dict(overrides)
             arguments = {name: options.pop(name) for name in ("model", "rewards", "weights") if name in options}

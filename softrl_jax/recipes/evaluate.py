@@ -47,7 +47,8 @@ def _score_puzzles(options: dict[str, Any]) -> Scores:
     from softrl_jax.jobs.puzzles import score_checkpoint
     from softrl_jax.recipes import puzzles
 
-    name, folder = options["benchmark"], options["model"]
+    name = options["benchmark"]
+    folder = options["model"]
     if not folder:
         raise UserError(f"--benchmark={name} scores a trained run: give its folder as --model")
     stored = stored_config(folder)

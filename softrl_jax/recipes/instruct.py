@@ -35,7 +35,8 @@ _ALWAYS_REPORTED = (
 
 def job(config: ConfigDict) -> TextJob:
     settings.check(config)
-    data, section = config.data, config.checklists
+    data = config.data
+    section = config.checklists
     gold = None if config.verifier.kind == "oracle" else config.gold.file or text.rule_labels(config.gold)
     reward = ChecklistReward(
         judge(config.verifier),
@@ -47,9 +48,11 @@ def job(config: ConfigDict) -> TextJob:
         ),
     )
     if data.source in _GENERATED:
-        read, paths = functools.partial(_generated, data, section.file), [section.file]
+        read = functools.partial(_generated, data, section.file)
+        paths = [section.file]
     else:
-        read, paths = functools.partial(_from_file, data, section.file), [section.file, data.source]
+        read = functools.partial(_from_file, data, section.file)
+        paths = [section.file, data.source]
     return text.job(config, read, paths, [reward], Mixture([1.0]), always_reported=_ALWAYS_REPORTED)
 
 
@@ -81,7 +84,8 @@ def _generated(data: ConfigDict, checklist_file: str) -> Splits:
             return _examples(words.generate(count, seed, held_out))
         return _examples(generator.generate(count, seed, held_out, data.kinds or generator.KINDS, data.content))
 
-    training, held_out = generate(data.train, DATA_SEED, False), generate(data.held_out, DATA_SEED, True)
+    training = generate(data.train, DATA_SEED, False)
+    held_out = generate(data.held_out, DATA_SEED, True)
     # Validation prompts are of the held-out kind, and none is a held-out one with its constraints in another order.
     tested = {frozenset(example.text.split()) for example in held_out}
     drawn = generate(4 * data.validation, DATA_SEED + 1, True)

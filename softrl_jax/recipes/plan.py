@@ -25,7 +25,9 @@ from softrl_jax.verifiers.judges import PolicyJudge
 def plan(config: ConfigDict, devices: int | list[jax.Device], accelerator: Accelerator, prompt_tokens: int) -> Plan:
     """With `devices` as a number, the plan can be estimated and lowered, but not compiled."""
     settings.check(config)
-    mesh, compute, grpo = _mesh(devices, **config.mesh), sections.compute(config), sections.grpo(config.grpo)
+    mesh = _mesh(devices, **config.mesh)
+    compute = sections.compute(config)
+    grpo = sections.grpo(config.grpo)
     if config.recipe == "puzzles":
         spelling = puzzles.make_task(config.puzzles).spelling
         new_tokens = spelling.shape[0] * spelling.shape[2]
@@ -63,7 +65,8 @@ def _modules(config: ConfigDict, name: str) -> Modules:
 
 
 def _adapter(config: ConfigDict, modules: Modules) -> Adapter | None:
-    name, stored = config.model.name, config.model.adapter
+    name = config.model.name
+    stored = config.model.adapter
     if name != testbed.NAME and is_adapter(name):
         stored = name
     return adapter_to_train(text.model(config), modules, StoredAdapter.open(stored, modules) if stored else None)

@@ -11,7 +11,8 @@ from softrl_jax.training.identity import record_of_work
 
 def as_started(config: ConfigDict, workdir: str) -> ConfigDict:
     """Where a default has changed since the run in `workdir` began, `config` is given the run's own value."""
-    target, record = config.get("base", config), record_of_work(workdir)
+    target = config.get("base", config)
+    record = record_of_work(workdir)
     current = settings.flatten(target)
     for key, value in migrations.kept_values(record).items() if record else ():
         if current.get(key, value) != value:

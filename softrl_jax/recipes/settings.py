@@ -22,7 +22,8 @@ _CHOICES = {
     "average": ("token", "sequence", "constant"),
     "ratio": ("token", "sequence"),
     "sft.order": ("random", "solver"),
-    "encoding": ("shah", "compact"),
+    "encoding": ("shah", "compact", "split"),
+    "tie_break": ("cell", "clue"),
     "verifier.kind": ("local", "remote", "oracle", "self"),
     "verifier.mode": ("direct", "reasoned"),
     "combine": ("weights", "bootstrap", "normalize"),
@@ -32,7 +33,7 @@ _CHOICES = {
 _JSON_OBJECTS = ("chat_template_kwargs", "extra_body")  # Kept as text, since a locked config takes no new keys.
 _FRACTIONS = (
     *("solve_weight", "top_p", "flip_rate", "partial_credit", "threshold", "share", "_above", "_below"),
-    "warmup_ratio",
+    *("warmup_ratio", "leniency"),
 )
 _LISTS_OF_TEXT = ("stop_strings", "lora_targets", "report_to")
 _POSITIVE = (

@@ -47,7 +47,8 @@ def differences(base: ConfigDict, other: ConfigDict) -> dict[str, Any]:
 def members(config: ConfigDict) -> list[Member]:
     if config.together < 1:
         raise UserError("config key 'together' must be above 0")
-    arms, found = {label: dict(changes) for label, changes in config.arms}, []
+    arms = {label: dict(changes) for label, changes in config.arms}
+    found = []
     for label, overrides in combinations(arms, dict(config.grid), config.seeds):
         member = settings.change(ConfigDict(config.base.to_dict()).lock(), overrides)
         settings.check(member)

@@ -37,7 +37,8 @@ def job(
     loss: PolicyLoss | None = None,
     **fields: Any,
 ) -> TextJob:
-    rewards, data = [_with_training(reward, config) for reward in rewards], config.data
+    rewards = [_with_training(reward, config) for reward in rewards]
+    data = config.data
     trained = [x for x in rewards if isinstance(x, SoftSverl | WarmedUpChecklist)]
     if len(trained) > 1:
         raise UserError("only one reward of a run can have a verifier that is trained")
@@ -90,7 +91,8 @@ def _with_training(reward: Reward, config: ConfigDict) -> Reward:
     """A checklist whose verifier is to be trained becomes the reward that trains it."""
     if not isinstance(reward, ChecklistReward) or "warmup" not in config:
         return reward
-    judge, warmup = reward.judge, sections.supervised(config.warmup)
+    judge = reward.judge
+    warmup = sections.supervised(config.warmup)
     fields = {field.name: getattr(reward, field.name) for field in dataclasses.fields(reward)}
     labels = (getattr(judge, "gold", None), reward.gold, rule_labels(config.gold))
     fields["gold"] = next(source for source in labels if source is not None)

@@ -9,8 +9,13 @@ import numpy as np
 from softrl_jax.reporting.series import Series
 
 # The plotting area, within a picture of 360 by 190.
-LEFT, RIGHT, TOP, BOTTOM = 46, 346, 8, 166
-_MOST_POINTS, _MOST_DOTS, _READINGS = 150, 24, 15
+LEFT = 46
+RIGHT = 346
+TOP = 8
+BOTTOM = 166
+_MOST_POINTS = 150
+_MOST_DOTS = 24
+_READINGS = 15
 _LARGEST = 1e30  # A diverged run's values are drawn at this, so that their range is a number.
 
 
@@ -84,7 +89,8 @@ def chart(title: str, lines: Sequence[Line], is_share: bool = False, with_bands:
 
 def _averaged(series: Series) -> _Averaged:
     """A long series in spans of equal length."""
-    count, values = len(series.steps), series.values.clip(-_LARGEST, _LARGEST)
+    count = len(series.steps)
+    values = series.values.clip(-_LARGEST, _LARGEST)
     starts = np.linspace(0, count, min(count, _MOST_POINTS), endpoint=False).astype(int)
     sizes = np.diff(starts, append=count)
     steps, means = (np.add.reduceat(x, starts) / sizes for x in (series.steps, values))
@@ -92,7 +98,8 @@ def _averaged(series: Series) -> _Averaged:
 
 
 def _range(values: np.ndarray) -> tuple[float, float]:
-    low, high = float(values.min()), float(values.max())
+    low = float(values.min())
+    high = float(values.max())
     if high - low > max(1e-4 * abs(high), 1e-12):
         return low, high
     return (low - abs(low) / 10, high + abs(high) / 10) if abs(high) > 1e-12 else (0, 1)

@@ -92,7 +92,8 @@ def _records(folders: Sequence[str], record_of: Callable[[stored.AnyPath], Recor
 
 
 def _run(name: str, folder: stored.Folder) -> Run:
-    phases, results = by_phase(stored.rows(folder.file("metrics.jsonl"))), stored.read_results(folder)
+    phases = by_phase(stored.rows(folder.file("metrics.jsonl")))
+    results = stored.read_results(folder)
     status = progress(phases, folder.record["config"], finished=results is not None)
     charted = {phase: panels.with_cut_off(curves) for phase, curves in phases.items()}
     return Run(name, folder, charted, results, status, findings(phases.get("grpo", {})))
@@ -140,5 +141,6 @@ def _charts(phase: str, by_run: Sequence[Curves], run_names: Sequence[str]) -> p
         lines = [Line(run_names[n], n, curves[name]) for n, curves in enumerate(by_run) if name in curves]
         return chart(panel.title, lines, panel.is_share, with_bands=False)
 
-    main, others = apart(panels.main_panels(names)), [*kinds, *panels.other_panels(names)]
+    main = apart(panels.main_panels(names))
+    others = [*kinds, *panels.other_panels(names)]
     return panels.phase_charts(phase, main, others, drawn, min(_MOST_LINES // len(by_run), panels.MOST_CHARTS))

@@ -49,7 +49,8 @@ def findings(curves: Curves) -> list[Finding]:
 def _ties(curves: Curves) -> str | None:
     if "tied_groups" not in curves:
         return None
-    tied, rewards = curves["tied_groups"], _rewards(curves)
+    tied = curves["tied_groups"]
+    rewards = _rewards(curves)
     never_moved = all(np.ptp(values) == 0 for values in rewards)
     if len(tied.values) < 2 * _FEWEST_ROWS and not never_moved:  # A step may be a single group.
         return None
@@ -85,7 +86,8 @@ def _cut_off(curves: Curves) -> str | None:
 def _entropy_collapse(curves: Curves) -> str | None:
     if "entropy" not in curves or len(entropy := curves["entropy"].values) < 2 * _FEWEST_ROWS:
         return None
-    start, recent = entropy[:_FEWEST_ROWS].mean(), _recent(entropy)
+    start = entropy[:_FEWEST_ROWS].mean()
+    recent = _recent(entropy)
     recent = recent[len(recent) // 2 :]
     if np.quantile(recent, 0.9) > _LOW_ENTROPY:
         return None
@@ -111,7 +113,8 @@ def _reward_hacking(curves: Curves) -> str | None:
         if not (fall := trends.fall_from_peak(values, noise)):
             continue
         peak, last = fall
-        high, low = values[peak].mean(), values[last].mean()
+        high = values[peak].mean()
+        low = values[last].mean()
         if high - low < _SMALLEST_FALL * (1 if trends.is_share(values) else max(abs(high), abs(low))):
             continue
         if name.startswith(_PARTS) and low > high * 2 / 3:  # One reward may give a little way to the others.
@@ -140,7 +143,8 @@ def _climb(curves: Curves, since: float, until: float) -> str | None:
             continue
         values = curves[name].values[curves[name].steps <= until]
         width = min(max(len(values) // 4, 2), _WINDOW[1])
-        first, last = values[: max(width // 3, 2)], values[-width:]
+        first = values[: max(width // 3, 2)]
+        last = values[-width:]
         at_peak = curves[name].values[curves[name].steps >= since][:width]
         # A fast climb is most of the variance of the first steps, so the noise is measured over the whole run.
         if trends.is_higher(last, first, trends.scatter(values)) and not trends.is_higher(at_peak, last):

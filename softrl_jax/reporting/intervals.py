@@ -10,7 +10,8 @@ from scipy.special import ndtri, stdtrit
 def wilson(share: float, count: int) -> list[float]:
     """For a share of `count` independent prompts. Several verdicts a prompt only make it conservative."""
     z = ndtri(0.975)
-    centre, spread = share + z**2 / (2 * count), z * np.sqrt(share * (1 - share) / count + (z / (2 * count)) ** 2)
+    centre = share + z**2 / (2 * count)
+    spread = z * np.sqrt(share * (1 - share) / count + (z / (2 * count)) ** 2)
     return [float(np.clip((centre + sign * spread) / (1 + z**2 / count), 0, 1)) for sign in (-1, 1)]
 
 
@@ -48,7 +49,8 @@ class Ratio(NamedTuple):
         """The half-width of Student's t interval over prompts, by the delta method."""
         if not (known := np.asarray(self.counts) > 0).any():
             return np.nan
-        totals, counts = np.asarray(self.totals)[known], np.asarray(self.counts)[known]
+        totals = np.asarray(self.totals)[known]
+        counts = np.asarray(self.counts)[known]
         return mean_and_margin((totals - self.mean * counts) / counts.mean())[1]
 
     def minus(self, other: "Ratio") -> "Ratio":

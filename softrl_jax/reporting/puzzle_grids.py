@@ -6,7 +6,8 @@ from typing import Any
 
 def grids(sample: Mapping[str, Any]) -> dict[str, list[list[dict[str, Any]]]]:
     """A puzzle's cells as the solver and as the model filled them: value, turn, and whether the value is right."""
-    solution, columns = [value for row in sample["solution"] for value in row], len(sample["solution"][0])
+    solution = [value for row in sample["solution"] for value in row]
+    columns = len(sample["solution"][0])
     wanted = [cell for cell in sample["solver_order"] if cell >= 0]
 
     def grid(moves: Any) -> list[list[dict[str, Any]]]:

@@ -19,8 +19,10 @@ from softrl_jax.reporting.puzzle_grids import grids
 from softrl_jax.reporting.replies import Group, Reply, Verdict, group_of, sample_groups
 from softrl_jax.reporting.series import Curves, Series, by_phase, progress
 
-_GROUPS_SHOWN, _GROUP_BYTES = 12, 3_000_000
-_SAMPLES_SHOWN, _PUZZLES_SHOWN = 32, 4
+_GROUPS_SHOWN = 12
+_GROUP_BYTES = 3_000_000
+_SAMPLES_SHOWN = 32
+_PUZZLES_SHOWN = 4
 _QUOTES = 3  # Of passes and of failures, for each kind of criterion.
 _PICTURE_BYTES = 1_000_000
 _SHARES = {"tied_groups": "tied groups", "cut_off": "cut off", "missing_verdicts": "missing verdicts"}
@@ -127,7 +129,8 @@ def _charts(phase: str, curves: Curves) -> panels.PhaseCharts:
 
 def _kinds(curves: Curves, groups: Sequence[Group]) -> list[Kind]:
     """The kinds that fail most come first."""
-    prefix, quotes = panels.KIND_PREFIX, _quotes(groups)
+    prefix = panels.KIND_PREFIX
+    quotes = _quotes(groups)
     by_kind = {name.removeprefix(prefix): series for name, series in curves.items() if name.startswith(prefix)}
     rates = {kind: _tenths(series.values) for kind, series in by_kind.items()}
     return [

@@ -24,7 +24,8 @@ def by_phase(rows: Iterable[Mapping[str, Any]]) -> dict[str, dict[str, Series]]:
     """Every metric that is ever a finite number. The rows are read once and not kept."""
     points: dict[str, dict[str, array[float]]] = defaultdict(lambda: defaultdict(lambda: array("d")))
     for number, row in enumerate(rows, 1):
-        of_phase, step = points[row.get("phase", "grpo")], row.get("step", number)
+        of_phase = points[row.get("phase", "grpo")]
+        step = row.get("step", number)
         for name, value in row.items():
             try:
                 of_phase[name].fromlist([step, value])

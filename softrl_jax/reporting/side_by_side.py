@@ -9,7 +9,8 @@ from softrl_jax.reporting import stored
 from softrl_jax.reporting.puzzle_grids import grids
 from softrl_jax.reporting.replies import Group, Row, group_of, prompt_of, sample_groups
 
-_PROMPTS_SHOWN, _SAMPLES_A_PROMPT = 24, 4
+_PROMPTS_SHOWN = 24
+_SAMPLES_A_PROMPT = 4
 
 
 class SharedPrompt(NamedTuple):
@@ -37,7 +38,8 @@ def shared_prompts(folders: Sequence[stored.Folder]) -> list[SharedPrompt]:
 
 def _index(folder: stored.Folder) -> dict[int, _Place]:
     """Where each prompt's latest replies are. The samples come first, and then the groups, from the latest back."""
-    samples, completions = "samples.jsonl", "completions.jsonl"
+    samples = "samples.jsonl"
+    completions = "completions.jsonl"
     offsets = defaultdict(list)
     for offset, row in stored.rows_with_offsets(folder.file(samples)):
         offsets[_key(row)].append(offset)

@@ -45,10 +45,12 @@ def summarise(arms: Sequence[Arm], paper_start: float | None = None) -> Table:
         return {seed: value for seed, figures in by_seed.items() if (value := figures.get(metric)) is not None}
 
     def difference(after: BySeed, before: BySeed) -> Estimate:
-        ours, theirs = values(after, metrics[0]), values(before, metrics[0])
+        ours = values(after, metrics[0])
+        theirs = values(before, metrics[0])
         return mean_and_margin([ours[seed] - theirs[seed] for seed in ours if seed in theirs and after is not before])
 
-    start, first = _shared_start(arms), arms[0]
+    start = _shared_start(arms)
+    first = arms[0]
     rows = [Arm("start", start, paper_start), *arms] if values(start, metrics[0]) else list(arms)
     means = {
         metric: [mean_and_margin(list(values(arm.by_seed, metric).values())) for arm in rows] for metric in metrics

@@ -5,7 +5,8 @@ from fractions import Fraction
 
 import numpy as np
 
-_FEWEST_PROMPTS, _MOST_PROMPTS = 16, 1000
+_FEWEST_PROMPTS = 16
+_MOST_PROMPTS = 1000
 _POINTS_FOR_SCATTER = 5
 
 
@@ -45,8 +46,10 @@ def fall_from_peak(values: np.ndarray, noise: float = 0.0) -> tuple[slice, slice
         return None
     width = min(max(count // 4, 1), 50)
     start = int(np.convolve(values[:-width], np.ones(width), "valid").argmax())
-    peak, last = slice(start, start + width), slice(count - width, count)
-    high, low = values[peak].mean(), values[last].mean()
+    peak = slice(start, start + width)
+    last = slice(count - width, count)
+    high = values[peak].mean()
+    low = values[last].mean()
 
     # The best of many evaluations is partly luck, so the more there are, the more standard errors it takes.
     errors = 1.4 + math.sqrt(2 * math.log(count))

@@ -97,7 +97,8 @@ class _Reading:
     """One pass that checks every row. Only merged checklists are kept; the others are read again when needed."""
 
     def __init__(self, examples: Examples, skip_unknown: bool = False, columns: Sequence[str] = ()) -> None:
-        self._skip_unknown, self._columns = skip_unknown, columns
+        self._skip_unknown = skip_unknown
+        self._columns = columns
         self._kept = np.zeros(len(examples), bool)
         self._lacking = np.zeros(len(examples), bool)
         self._skipped = 0
@@ -118,9 +119,12 @@ class _Reading:
         self.lacking = examples.select(self._lacking)
 
     def _read_group(self, rows: Iterable[tuple[int, Example]], is_alone: bool) -> None:
-        collection, absorbed, written_for = checklists.Collection(), set[str](), []
+        collection = checklists.Collection()
+        absorbed = set[str]()
+        written_for = []
         for index, example in rows:
-            key, row = "" if is_alone else checklists.prompt_key(example), example.row
+            key = "" if is_alone else checklists.prompt_key(example)
+            row = example.row
             collection.add(key, row)
             if (constraints := self._constraints(row)) is None:
                 self._skipped += 1

@@ -66,8 +66,12 @@ class ChecklistScorer(Scorer):
         against: Audit | None = None,
     ) -> None:
         """There is no `setup` where another trainer calls the reward."""
-        self._case_of, self._verifier_for, self._judge = case_of, verifier_for, judge
-        self._reduction, self._setup, self._against = reduction, setup, against
+        self._case_of = case_of
+        self._verifier_for = verifier_for
+        self._judge = judge
+        self._reduction = reduction
+        self._setup = setup
+        self._against = against
         self._seed = setup.seed if setup else 0
         splits = setup.splits if setup else Splits(())
         self._kinds = Kinds([case_of(example, "").items for split in splits for example in sample_of(split)])
@@ -98,11 +102,13 @@ class ChecklistScorer(Scorer):
         return self.judgement(samples).scores
 
     def judgement(self, samples: Samples) -> Judgement:
-        cases, shape = self._cases(samples), samples.shape
+        cases = self._cases(samples)
+        shape = samples.shape
         # Held-out prompts get the same draws every time, so that a change in their score is the policy's.
         when = ("votes", samples.step) if samples.purpose == TRAINING else (samples.purpose, 0)
         verdicts = self._verifier(samples.variables)(cases, step_seed(self._seed, *when))
-        items, weights = tally(verdicts.votes, self._reduction), item_weights(cases)
+        items = tally(verdicts.votes, self._reduction)
+        weights = item_weights(cases)
         answered = (weights != 0) & ~items.missing
         self._coverage.note(len({case.prompt for case in cases}), items.where(answered), verdicts)
 

@@ -46,7 +46,8 @@ class FunctionReward(Reward):
 
     def parameters(self, name: str, cache: Path) -> dict[str, Any]:
         """What has changed since an earlier job of the same call, such as a table loaded on first use, is None."""
-        first, now = self._first_fingerprint, fingerprint(self.function, "")
+        first = self._first_fingerprint
+        now = fingerprint(self.function, "")
         return {name + key: value if first.get(key) == value else None for key, value in now.items()}
 
     @functools.cached_property
@@ -60,7 +61,8 @@ class FunctionReward(Reward):
 
 class _FunctionScorer(Scorer):
     def __init__(self, reward: FunctionReward, columns: Sequence[str], setup: Setup) -> None:
-        self._reward, self._columns = reward, columns
+        self._reward = reward
+        self._columns = columns
         self._max_steps = setup.training.grpo.steps if setup.training else 0
         self._prompts_a_step = setup.training.grpo.prompts if setup.training else 0
         self._prompts_an_epoch = len(setup.splits.training) or 1

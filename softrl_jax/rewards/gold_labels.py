@@ -39,7 +39,8 @@ class GoldParts(NamedTuple):
 
 def gold_parts(source: Gold | RuleLabels | None, setup: Setup, columns: Sequence[str], trains: bool) -> GoldParts:
     """Unless the verifier `trains`, all of the user's labels are held out."""
-    parts, training = GoldParts(), setup.training
+    parts = GoldParts()
+    training = setup.training
     if training and isinstance(source, Gold):
         parts = GoldParts(*source.split(_HELD_OUT_SHARE, training.held_out)) if trains else GoldParts(None, source)
     elif training and isinstance(source, RuleLabels):
@@ -66,7 +67,8 @@ def _rule_labelled(
 ) -> Gold | None:
     if not (examples := [example for example in examples if example.constraints]):
         return None
-    rng, by_response = random.Random(step_seed(setup.seed, name)), dict[tuple[str, str], Example]()
+    rng = random.Random(step_seed(setup.seed, name))
+    by_response = dict[tuple[str, str], Example]()
     for example, answers in zip(examples, _answers(settings, setup, training, examples, name), strict=True):
         for answer in answers:
             met = [constraint for constraint in example.constraints if rng.random() < settings.edit_share]
@@ -80,7 +82,8 @@ def _answers(
     settings: RuleLabels, setup: Setup, training: Training, examples: Sequence[Example], name: str
 ) -> list[list[str]]:
     """The starting model's answers, which runs with the same model and seed share through the cache."""
-    policy, ids = setup.policy, [example.ids for example in examples]
+    policy = setup.policy
+    ids = [example.ids for example in examples]
     request = training.max_new_tokens, training.grpo.sampling
     sizes = settings.samples, training.batch_size
     key = [policy.origin, policy.lora_rank, setup.compute.dtype, setup.seed, name, ids, repr(request), sizes]

@@ -27,7 +27,8 @@ _ANSWER_COLUMNS = ("reference_answer", "solution", "response", "completion")
 
 def verifier_in(setup: Setup, judge: Judge) -> Callable[[Variables], Verifier]:
     """The result is given the policy's weights, which only a self-verifier reads."""
-    lm, training = setup.policy.lm, setup.training
+    lm = setup.policy.lm
+    training = setup.training
     if isinstance(judge, PolicyJudge):
         return functools.partial(LocalVerifier, judge, lm)
     if isinstance(judge, RuleJudge):
@@ -58,7 +59,8 @@ def workloads(
     setup: Setup, training: Training, case_of: CaseOf, mixture: Mixture, scale_prompts: int
 ) -> dict[str, Workload]:
     """What is left of a run, from its newest checkpoint."""
-    grpo, splits = training.grpo, setup.splits
+    grpo = training.grpo
+    splits = setup.splits
     saved = training.run.checkpoints(TRAINING).steps()
     steps = range(saved[0] if saved else 0, grpo.steps)
 

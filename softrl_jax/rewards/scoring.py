@@ -109,7 +109,9 @@ class TrainingRewards:
         record: Callable[[Scored, np.ndarray], None],
         mask_truncated: bool = False,
     ) -> None:
-        self._scoring, self._sample_for_scales, self._measure = scoring, sample_for_scales, measure
+        self._scoring = scoring
+        self._sample_for_scales = sample_for_scales
+        self._measure = measure
         self._record = record  # Sees each step's scores, and the mixed rewards [B, G].
         self._mask_truncated = mask_truncated
         self._unrewarded = 0  # Steps in a row.
@@ -119,7 +121,8 @@ class TrainingRewards:
             scorer.preview(samples, whole)
 
     def reward(self, samples: Samples) -> Rewarded:
-        scoring, memory = self._scoring, self._scoring.memory
+        scoring = self._scoring
+        memory = self._scoring.memory
         scales = self._scales(samples) if scoring.mixture.combine == "bootstrap" else None
         scored = scoring.score(samples)
         rewards = scoring.mixed(scored, scales and scales["values"])
@@ -143,7 +146,8 @@ class TrainingRewards:
         return Rewarded(rewards, metrics, side_terms, masked)
 
     def _scales(self, samples: Samples) -> dict[str, Any]:
-        memory, period = self._scoring.memory, self._scoring.mixture.refresh_every
+        memory = self._scoring.memory
+        period = self._scoring.mixture.refresh_every
         if "scales" in memory and not (period and samples.step % period == 0):
             return memory["scales"]
         batches = self._sample_for_scales(samples.variables, samples.step)

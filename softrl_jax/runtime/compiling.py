@@ -80,7 +80,8 @@ def collectives_in(hlo: str) -> tuple[Counter[str], Counter[str]]:
             callees[computation] += re.findall(r"%([\w.-]+)", called)
         if collective := _COLLECTIVE.search(line):
             found[computation][collective[2]] += _bytes_in(collective[1])
-    looping, waiting = set[str](), re.findall(r"body=%([\w.-]+)", hlo)
+    looping = set[str]()
+    waiting = re.findall(r"body=%([\w.-]+)", hlo)
     while waiting:
         if (name := waiting.pop()) not in looping:
             looping.add(name)

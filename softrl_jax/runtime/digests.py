@@ -67,7 +67,8 @@ def digest_of_files(paths: Iterable[Path], cache: Path) -> str:
 
 def digest_of_file(path: Path, cache: Path) -> str:
     """A large file is read again only when it has been touched."""
-    notes, status = cache / "digests", path.stat()
+    notes = cache / "digests"
+    status = path.stat()
     # No program can put a file's ctime back, as `cp -p` does with its mtime.
     note = notes / digest_of_value([path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns])
     if note.exists() and is_digest(noted := note.read_text("latin-1")):

@@ -108,7 +108,8 @@ def _parts(value: Any, path: str, seen: dict[int, Any], depth: int, own: bool = 
 
 def _values_read_by(function: FunctionType) -> dict[str, Any]:
     """Its defaults and closure, and if it is the user's own, the globals that it names."""
-    code, outer = function.__code__, {}
+    code = function.__code__
+    outer = {}
     words = {word for part in _nested(code) for word in (*part.co_names, *part.co_consts) if isinstance(word, str)}
     if _is_users(function):
         names = [name for part in _nested(code) for name in part.co_names]

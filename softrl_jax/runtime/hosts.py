@@ -42,7 +42,8 @@ def share_work(work: Callable[[slice], list[Any]], count: int) -> list[Any]:
     if host_count() == 1:
         with interrupts.abandonable():
             return work(slice(0, count))
-    share, token = own_share(count), _sharing.set(True)
+    share = own_share(count)
+    token = _sharing.set(True)
     try:
         with interrupts.abandonable():
             mine: Any = work(share)

@@ -76,7 +76,8 @@ def weight_shardings(mesh: Mesh, tree: Any, stacked: bool = False) -> Any:
         leading: list[str | None] = ["sweep"] if stacked else []
         if is_stacked(path):
             leading.append(None)
-        shape, axes = leaf.shape[len(leading) :], list[str | None]()
+        shape = leaf.shape[len(leading) :]
+        axes = list[str | None]()
         if len(shape) >= 2:  # Each expert's matrix is split as any other, so a token finds its experts on any device.
             by_input = _SPLIT_BY_INPUT & {getattr(part, "key", None) for part in path}
             wanted = ("fsdp", "tensor") if by_input else ("tensor", "fsdp")

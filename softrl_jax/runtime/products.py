@@ -21,7 +21,8 @@ def plain_product(left: jax.Array, right: jax.Array, dtype: str, transposed: boo
     # Accelerators round float32 operands unless told not to.
     precision = jax.lax.Precision.HIGHEST if dtype == "float32" else None
     spec = "...mk,...nk->...mn" if transposed else "...mk,...kn->...mn"
-    left, right = left.astype(dtype), right.astype(dtype)
+    left = left.astype(dtype)
+    right = right.astype(dtype)
     return jnp.einsum(spec, left, right, precision=precision, preferred_element_type=jnp.float32)
 
 

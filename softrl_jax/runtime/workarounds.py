@@ -67,7 +67,8 @@ write_slot = Workaround(_write_slot, _scatter_slot)  # Saves 14% of decoding 16 
 
 def _while_loop_on_bits(going_on: Callable[[Carry], jax.Array], step: Callable[[Carry], Carry], first: Carry) -> Carry:
     """Saves 14% of decoding, for one more copy of the cache while the loop runs."""
-    stored, readable = functools.partial(jax.tree.map, as_bits), functools.partial(jax.tree.map, from_bits)
+    stored = functools.partial(jax.tree.map, as_bits)
+    readable = functools.partial(jax.tree.map, from_bits)
     last = jax.lax.while_loop(
         lambda bits: going_on(readable(bits)), lambda bits: stored(step(readable(bits))), stored(first)
     )

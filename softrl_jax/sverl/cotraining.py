@@ -64,7 +64,8 @@ class CoTraining:
         self, verifier: LocalVerifier, cases: Sequence[Case], items: Tally, buffer: replay.Buffer, step: int
     ) -> tuple[list[Term], replay.Buffer, dict[str, float]]:
         """The terms for this step's update, the replay buffer after it, and metrics. `items` is [N, K]."""
-        settings, real = self.settings, item_mask(cases)
+        settings = self.settings
+        real = item_mask(cases)
         rng = np.random.default_rng(step_seed(self.seed, "sverl", step))
         # The penalty is on the verdict that pays, which for a harm is No.
         harms = item_weights(cases) < 0
@@ -96,7 +97,8 @@ class CoTraining:
             parts.append((self.gold.take(chosen), settings.gold_share))
         if not parts:
             return None
-        joined, total = Gold.join([part for part, _ in parts]), sum(share for _, share in parts)
+        joined = Gold.join([part for part, _ in parts])
+        total = sum(share for _, share in parts)
         weights = np.zeros(joined.labels.shape)
         weights[~np.isnan(joined.labels)] = np.concatenate(
             [balanced_weights(part.labels)[~np.isnan(part.labels)] * share / total for part, share in parts]
@@ -125,7 +127,8 @@ class CoTraining:
         return grpo_term(verifier.lm, learner, fresh.questions, fresh.traces, fresh.matches)
 
     def _partition_term(self, verifier: LocalVerifier, part: Weighted, rng: np.random.Generator) -> Term:
-        model, penalty = verifier.lm.model, self.settings.penalty
+        model = verifier.lm.model
+        penalty = self.settings.penalty
         if verifier.judge.direct:
             return self._direct(PartitionPenalty(model, verifier.yes_no, penalty), verifier, part)
         fresh = self._traces(verifier, part, rng)
@@ -142,7 +145,8 @@ class CoTraining:
 
     def _traces(self, verifier: LocalVerifier, part: Weighted, rng: np.random.Generator) -> _FreshTraces:
         """J fresh traces on a batch of contexts drawn by weight. The votes would be biased: they chose the contexts."""
-        known, total = ~np.isnan(part.gold.labels), part.weights.sum()
+        known = ~np.isnan(part.gold.labels)
+        total = part.weights.sum()
         questions = [ids for family in verifier.contexts(part.gold.cases) for ids in family]
         chosen = rng.choice(len(questions), self.settings.batch_size, p=part.weights[known] / total if total else None)
         rows = [questions[index] for index in chosen]

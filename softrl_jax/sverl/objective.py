@@ -43,7 +43,8 @@ def traced_partition_penalty(
     Its value is the penalty at the traces' share of Yes. Its gradient is the policy-gradient estimate, with the other
     traces as each one's baseline. `weights` is [N].
     """
-    traces, share = says_yes.shape[-1], says_yes.mean(-1)
+    traces = says_yes.shape[-1]
+    share = says_yes.mean(-1)
     estimate = ((says_yes - share[:, None]) * log_probs).sum(-1) / max(traces - 1, 1)
     probability = share + estimate - jax.lax.stop_gradient(estimate)
     # Shrunk by one imagined No, since the logarithm is infinite where every trace says Yes.

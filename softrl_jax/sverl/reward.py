@@ -30,7 +30,9 @@ class SoftSverl(ChecklistReward):
     min_recall: float | None  # On held-out gold, below which the run stops. None switches the monitor off.
 
     def start(self, setup: Setup) -> Scorer:
-        judge, policy, training = self.judge, setup.policy, setup.training
+        judge = self.judge
+        policy = setup.policy
+        training = setup.training
         assert isinstance(judge, PolicyJudge) and training
         parts = self.gold_parts(setup, trains=bool(self.warmup.steps or self.stabilisers.trains_on_gold))
         gold = self.as_judged(parts.training)
@@ -59,7 +61,9 @@ class _SelfVerifyingScorer(Scorer):
         cotraining: CoTraining,
         min_recall: float | None,
     ) -> None:
-        self._votes, self._verifier_for, self._cotraining = votes, verifier_for, cotraining
+        self._votes = votes
+        self._verifier_for = verifier_for
+        self._cotraining = cotraining
         self._monitor = CollapseMonitor(votes.gold_rates, min_recall or 0.0)
         self.evaluators: list[Evaluator] = [*votes.evaluators, *([] if min_recall is None else [self._monitor])]
 

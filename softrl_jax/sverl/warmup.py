@@ -54,12 +54,14 @@ class WarmedUpChecklist(ChecklistReward):
 
 def _own_model(name: str, setup: Setup) -> Policy:
     """A verifier's, ready to train. Its own adapter goes on training; else it gets a new one if the policy has."""
-    compute, policy = setup.compute, setup.policy
+    compute = setup.compute
+    policy = setup.policy
     pretrained = Pretrained.open(name)
     adapter = pretrained.adapter.adapter if pretrained.adapter else None
     if adapter is None and policy.adapter:
         adapter = pretrained.modules.new_adapter(policy.adapter.rank)
-    mesh, budget = policy.lm.mesh, policy.lm.budget
+    mesh = policy.lm.mesh
+    budget = policy.lm.budget
     others = parameters(budget.model.config) * 2  # The policy's weights wait in float32.
     memory = training_memory(pretrained.architecture, compute, mesh, budget.memory.accelerator, adapter, False, others)
     memory = dataclasses.replace(memory, kept=max(memory.kept, budget.beside_sampler().kept))
@@ -74,7 +76,8 @@ def warmed_up(
 ) -> Variables:
     """The model's trainable weights after the warm-up, which consumes the present ones."""
     assert setup.training
-    compute, verifier = setup.compute, LocalVerifier(judge, model.lm, {})
+    compute = setup.compute
+    verifier = LocalVerifier(judge, model.lm, {})
     batches = _WarmupBatches(verifier, model, settings, gold, shared, setup.seed)
     state = first_state(model.lm.mesh, settings.optimizer, model.trainable)
     advance = supervised_steps(model.lm, settings.optimizer, model.frozen, batches.at, state)
@@ -101,10 +104,15 @@ class _WarmupBatches:
         self._widths = usual_widths(verifier, gold)
 
     def at(self, step: int) -> list[Term]:
-        verifier, lm = self._verifier, self._verifier.lm
+        verifier = self._verifier
+        lm = self._verifier.lm
         batch = self._gold.take(self._indices(step))
-        weights, known = balanced_weights(batch.labels), ~np.isnan(batch.labels)
-        prompts, replies, shares, terms = [], [], [], []
+        weights = balanced_weights(batch.labels)
+        known = ~np.isnan(batch.labels)
+        prompts = []
+        replies = []
+        shares = []
+        terms = []
         if verifier.judge.direct:
             shape = self._settings.batch_size, self._gold.labels.shape[1]
             term = direct_term(VerifierLoss(lm.model, verifier.yes_no), verifier, batch, weights, shape, self._widths)

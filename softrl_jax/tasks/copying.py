@@ -14,7 +14,8 @@ def copied_share(prompt: str, response: str) -> float:
     Case, punctuation and spacing are ignored. A prompt of fewer words counts where it is repeated whole. A response
     with no words gives 0. The time is linear in the two lengths.
     """
-    source, words = _WORD.findall(prompt.casefold()), _WORD.findall(response.casefold())
+    source = _WORD.findall(prompt.casefold())
+    words = _WORD.findall(response.casefold())
     if not source or not words:
         return 0.0
     length = min(_RUN, len(source))

@@ -34,7 +34,8 @@ def order_baselines(order: np.ndarray) -> dict[str, float]:
     """The order scores of a random order and of the best single order, for puzzles [N, S]."""
     from scipy.optimize import linear_sum_assignment
 
-    slots, counts = np.arange(order.shape[1]), (order >= 0).sum(-1)
+    slots = np.arange(order.shape[1])
+    counts = (order >= 0).sum(-1)
     credit = 1 / (1 + np.abs(slots[:, None] - slots))
     baselines = {"random_order_score": float(np.mean([credit[:count, :count].mean() for count in counts]))}
     if (np.sort(order, -1) == slots).all():  # One order serves every puzzle only if all fill the same cells.

@@ -28,7 +28,8 @@ def boxes(text: str) -> list[Box]:
     for token in _BOX.finditer(text):
         if opening is None:
             if token["opens"]:
-                opening, depth = token, 1
+                opening = token
+                depth = 1
             elif token["bare"]:
                 found.append(Box(token["bare"], token.start(), token.end()))
         elif token["opens"] or token["brace"] == "{":

@@ -55,7 +55,8 @@ def call_with_alarm(function: Callable[..., bool], *texts: str) -> bool:
 def close() -> None:
     """Ends the child process, if there is one."""
     global _child
-    child, _child = _child, None
+    child = _child
+    _child = None
     if child:
         with contextlib.suppress(BrokenPipeError), child:
             child.kill()

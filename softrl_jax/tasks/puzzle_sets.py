@@ -36,7 +36,8 @@ def distinct_puzzles(task: GridTask, count: int, seed: int, split: str | None) -
     seen = set[int]()
     idle = list[int]()  # The sizes of the blocks since the last new puzzle.
     while len(seen) < count:
-        block, fresh = task.generate(rng), []
+        block = task.generate(rng)
+        fresh = []
         keys = task.fingerprints(block) if len(block.order) else np.zeros(0, np.uint64)
         rows = np.flatnonzero((split_of(keys) == index) | (split is None))
         for row, key in zip(rows, keys[rows].tolist(), strict=True):

@@ -14,21 +14,24 @@ from softrl_jax.tasks.grid_answers import compact_spelling
 @functools.cache
 def _units(side: int) -> np.ndarray:
     """[rows + columns + boxes, cells]: membership, as float32 so that counting is a matrix product."""
-    box, (row, column) = math.isqrt(side), np.divmod(np.arange(side**2), side)
+    box = math.isqrt(side)
+    row, column = np.divmod(np.arange(side**2), side)
     kinds = row, column, row // box * box + column // box
     return np.concatenate([kind == np.arange(side)[:, None] for kind in kinds]).astype(np.float32)
 
 
 def _candidates(grid: np.ndarray, side: int) -> np.ndarray:
     """[N, values, cells]: what each empty cell (-1) of grids [N, cells] may still hold."""
-    units, placed = _units(side), grid[:, None] == np.arange(side)[:, None]
+    units = _units(side)
+    placed = grid[:, None] == np.arange(side)[:, None]
     seen = placed.reshape(-1, side**2) @ (units.T @ units)
     return (seen.reshape(placed.shape) == 0) & (grid[:, None] < 0)
 
 
 def _next_cell(grid: np.ndarray, side: int) -> np.ndarray:
     """The lowest cell with one candidate; else the lowest that alone can hold a value in some unit; else -1."""
-    units, candidates = _units(side), _candidates(grid, side)
+    units = _units(side)
+    candidates = _candidates(grid, side)
     only_place = ((candidates.reshape(-1, side**2) @ units.T == 1) @ units).reshape(candidates.shape) > 0
     forced = np.concatenate([candidates.sum(1) == 1, (candidates & only_place).any(1)], -1)
     return np.where(forced.any(-1), forced.argmax(-1) % side**2, -1)
@@ -38,7 +41,8 @@ def _random_grids(rng: np.random.Generator, count: int, side: int) -> np.ndarray
     """Fills the tightest cell at random until the grid is full. Dead ends are discarded."""
     grid = np.full((count, side**2), -1, np.int8)
     for _ in range(side**2):
-        candidates, rows = _candidates(grid, side), np.arange(len(grid))
+        candidates = _candidates(grid, side)
+        rows = np.arange(len(grid))
         cell = np.where(grid < 0, candidates.sum(1) + rng.random(grid.shape), np.inf).argmin(-1)
         options = candidates[rows, :, cell]
         grid[rows, cell] = (options * (1 + rng.random(options.shape))).argmax(-1)
@@ -49,9 +53,7 @@ def _random_grids(rng: np.random.Generator, count: int, side: int) -> np.ndarray
 @dataclass(frozen=True)
 class Sudoku:
     side: int
-    encoding: str = (
-        "shah"  # A cell is `row column value`, with values from 1. "compact" has one token, and "split" two.
-    )
+    encoding: str = "shah"  # A move is `row column value`, from value 1. "compact" has one token, and "split" two.
     max_clues: int = 0  # The most givens of a generated puzzle. 0: no limit.
 
     @classmethod
@@ -78,13 +80,16 @@ class Sudoku:
     def generate(self, rng: np.random.Generator) -> Puzzles:
         """Whenever the solver is stuck, a random cell becomes a given. Then it solves from those for the order."""
         solution = _random_grids(rng, 2**20 // self.side**4, self.side)
-        rows, grid, givens = np.arange(len(solution)), np.full_like(solution, -1), np.full_like(solution, -1)
+        rows = np.arange(len(solution))
+        grid = np.full_like(solution, -1)
+        givens = np.full_like(solution, -1)
         for _ in range(self.side**2):
             forced = _next_cell(grid, self.side)
             cell = np.where(forced < 0, (rng.random(grid.shape) + (grid < 0)).argmax(-1), forced)
             grid[rows, cell] = solution[rows, cell]
             givens[rows, cell] = np.where(forced < 0, solution[rows, cell], -1)
-        grid, order = givens.copy(), np.full_like(solution, -1)
+        grid = givens.copy()
+        order = np.full_like(solution, -1)
         for step in range(self.side**2):
             order[:, step] = cell = _next_cell(grid, self.side)
             grid[rows, cell] = solution[rows, cell]  # A finished grid rewrites its last cell, to no effect.
@@ -92,7 +97,8 @@ class Sudoku:
 
     def read(self, path: str) -> tuple[Puzzles, list[str]]:
         """Shah's .npy: the number of givens, then (row, column, value, strategy) for each cell, givens first."""
-        side, cells = self.shape[0], self.side**2
+        side = self.shape[0]
+        cells = self.side**2
         try:
             table = np.load(path, allow_pickle=False)
         except (ValueError, EOFError) as error:
@@ -100,7 +106,8 @@ class Sudoku:
         if not isinstance(table, np.ndarray) or table.shape[1:] != (1 + 4 * cells,) or not len(table):
             raise UserError(f"{path}: {side}x{side} Sudoku needs an array of shape (N, {1 + 4 * cells})")
         row, column, value, _ = np.moveaxis(table[:, 1:].reshape(len(table), cells, 4), -1, 0)
-        counts, cell = table[:, :1].astype(int), (row * side + column).astype(int)
+        counts = table[:, :1].astype(int)
+        cell = (row * side + column).astype(int)
         sound = (np.sort(cell) == np.arange(cells)).all(-1) & np.isin(column, range(side)).all(-1)
         solution = np.take_along_axis(value - 1, cell.argsort(-1), -1)
         for digit in range(side):

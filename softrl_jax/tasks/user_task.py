@@ -97,11 +97,13 @@ class UserTask:
         return name in dir(self.task) and not inherited
 
     def _checked(self, puzzles: Puzzles) -> Puzzles:
-        count, cells = len(puzzles.order), self._cells
+        count = len(puzzles.order)
+        cells = self._cells
         clues = self._integers("clues", puzzles.clues, (count, "K", *np.shape(puzzles.clues)[2:]), _INT32)
         solution = self._integers("solution", puzzles.solution, (count, cells), range(self.spelling.shape[1]))
         order = self._integers("order", puzzles.order, (count, cells), range(-1, cells))
-        ascending, wanted = np.sort(order, -1), order >= 0
+        ascending = np.sort(order, -1)
+        wanted = order >= 0
         repeats = (ascending[:, 1:] == ascending[:, :-1]) & (ascending[:, 1:] >= 0)
         gaps = wanted[:, 1:] & ~wanted[:, :-1]
         if repeats.any() or gaps.any() or not wanted[:, 0].all():

@@ -22,7 +22,8 @@ _SLOTS = ("include", "include", "avoid", "avoid", "start", "end")
 
 def generate(count: int, seed: int, held_out: bool = False) -> list[tuple[str, tuple[Constraint, ...]]]:
     """Prompts of 3 to 5 constraints, each on its own word. No set of constraints is in both splits."""
-    rng, prompts = random.Random(2 * seed + held_out), list[tuple[str, tuple[Constraint, ...]]]()
+    rng = random.Random(2 * seed + held_out)
+    prompts = list[tuple[str, tuple[Constraint, ...]]]()
     while len(prompts) < count:
         size = rng.randint(3, MOST_CONSTRAINTS)
         pairs = list(zip(rng.sample(_SLOTS, size), rng.sample(WORDS, size), strict=True))

@@ -70,7 +70,8 @@ class _Trackio:
         import trackio
 
         # It resumes by name, so two folders of one name must differ.
-        project, name = os.environ.get("TRACKIO_PROJECT", _PROJECT), f"{run.name}-{run.id[:8]}"
+        project = os.environ.get("TRACKIO_PROJECT", _PROJECT)
+        name = f"{run.name}-{run.id[:8]}"
         # It sends the command line, which may hold a key, with the first row. Its monitors could write that row.
         monitors = {"auto_log_cpu": False, "auto_log_gpu": False}
         self._run = trackio.init(project=project, name=name, config=run.config, resume="allow", embed=False, **monitors)
@@ -111,7 +112,8 @@ class Dashboards:
     """One run's, on the first host. A tracker that fails once it has started is dropped, and training goes on."""
 
     def __init__(self, run_folder: str, boards: Path) -> None:
-        self._run_folder, self._boards_folder = run_folder, boards
+        self._run_folder = run_folder
+        self._boards_folder = boards
         self._boards: dict[str, Any] = {}
         self._trackers: dict[str, _Wandb | _Trackio] = {}
         self._failed: set[str] = set()

@@ -49,7 +49,8 @@ def device_phase(
         return jax.tree.map(lambda *leaves: np.stack(leaves), *trees) if stacked else trees[0]
 
     step = to_devices(gather([member.step for member in members]), NamedSharding(mesh, PartitionSpec(*member_axes)))
-    state, fixed = members[0].state, members[0].fixed
+    state = members[0].state
+    fixed = members[0].fixed
     if stacked:
         stack = functools.partial(jax.tree.map, lambda *leaves: jnp.stack(leaves))
         state, fixed = build_sharded(mesh, stack, *[(member.state, member.fixed) for member in members], stacked=True)

@@ -23,7 +23,9 @@ class _Chore:
     """Work that is done again only once it has been paid for, and whose failure is one warning."""
 
     def __init__(self, name: str, work: Callable[[], None], least_seconds: float = 0.0) -> None:
-        self._name, self._work, self._least_seconds = name, work, least_seconds
+        self._name = name
+        self._work = work
+        self._least_seconds = least_seconds
         self._due = time.monotonic() + least_seconds
         self._has_failed = False
 
@@ -59,7 +61,8 @@ class Explainer:
     """Follows one phase, from the rows that it has logged so far. Every host makes one."""
 
     def __init__(self, run: Run, phase: str, enabled: bool = True) -> None:
-        self._phase, self._rows = phase, run.metrics(phase)
+        self._phase = phase
+        self._rows = run.metrics(phase)
         self._enabled = enabled and run.leads
         self._said: set[str] = set()
         self._diagnosis = _Chore("diagnose the run", self._say_what_is_new)

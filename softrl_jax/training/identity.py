@@ -101,7 +101,8 @@ def steps_of(config: Mapping[str, Any]) -> tuple[int | None, float | None]:
 def require_same(folder: Any, record: Record, identity: Identity) -> None:
     """Refuses all but the stored run, or a longer one."""
     waived = ("reward.code", "reward.functions") if identity.reward_was_fixed else ()
-    old, new = flatten_dict(record["config"], sep="."), flatten_dict(plain(dict(identity.config)), sep=".")
+    old = flatten_dict(record["config"], sep=".")
+    new = flatten_dict(plain(dict(identity.config)), sep=".")
     keys = [
         key
         for key in sorted(old.keys() | new.keys())
@@ -109,9 +110,12 @@ def require_same(folder: Any, record: Record, identity: Identity) -> None:
         and not key.removeprefix("base.").startswith((*FREE_KEYS, *waived))
         and not (key.removeprefix("base.") == _EXTENDABLE and new.get(key, 0) > old.get(key, 0))
     ]
-    differences, kind = [f"{key} ({old.get(key)!r} there, {new.get(key)!r} now)" for key in keys], "another config"
+    differences = [f"{key} ({old.get(key)!r} there, {new.get(key)!r} now)" for key in keys]
+    kind = "another config"
     if not keys:
-        old, new, kind = record["inputs"], plain(dict(identity.inputs)), "other inputs"
+        old = record["inputs"]
+        new = plain(dict(identity.inputs))
+        kind = "other inputs"
         keys = [key for key in new if None not in (old.get(key), new[key]) and old[key] != new[key]]
         keys = [key for key in keys if not (identity.reward_was_fixed and key.startswith("reward "))]
         differences = [

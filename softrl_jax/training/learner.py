@@ -88,19 +88,22 @@ class Learner:
         return advantages(jnp.asarray(rewards), self.grpo.scale), weights, token_weights(counted)
 
     def prepare(self, variables: Variables, rollouts: Rollouts) -> Prepared:
-        sequences, weighed = rollouts.sequences, self.weigh(rollouts.rewards, rollouts.sequences.mask)
+        sequences = rollouts.sequences
+        weighed = self.weigh(rollouts.rewards, rollouts.sequences.mask)
         old = self.score(variables, sequences) if self.updates_per_batch > 1 else None
         return Prepared(sequences, rollouts.sampler_log_probs, *weighed, old, rollouts.reference_log_probs)
 
     def loss(self, variables: Variables, batch: Prepared) -> tuple[jax.Array, Metrics]:
         if self.grpo.entropy_coef is None:
-            current, entropies = log_probs(self.model, variables, batch.sequences, self.sampling), None
+            current = log_probs(self.model, variables, batch.sequences, self.sampling)
+            entropies = None
         else:
             current, entropies = log_probs_and_entropies(self.model, variables, batch.sequences, self.sampling)
         # On-policy, π_old is the trainer's own figure and never the sampler's, so rounding cannot clip an update.
         old = jax.lax.stop_gradient(current) if batch.old_log_probs is None else jnp.asarray(batch.old_log_probs)
         reference = None if batch.reference_log_probs is None else jnp.asarray(batch.reference_log_probs)
-        advantage, weights = jnp.asarray(batch.advantages), jnp.asarray(batch.weights)
+        advantage = jnp.asarray(batch.advantages)
+        weights = jnp.asarray(batch.weights)
         found = self.policy_loss(current, old, reference, advantage, weights, self.grpo)
         loss, by_token = found if isinstance(found, tuple) else (found, {})
         by_token = {**by_token, "sampler_gap": jnp.abs(old - batch.sampler_log_probs), "entropy": -old}

@@ -44,7 +44,8 @@ class Phase:
 
 def train(phase: Phase, state: State, run: Run, profile: bool = False) -> State:
     """Runs a phase to its end from its newest checkpoint, or else from `state`, whose buffers it consumes."""
-    checkpoints, step = run.checkpoints(phase.name), 0
+    checkpoints = run.checkpoints(phase.name)
+    step = 0
     saved = None
     if checkpoints.steps():
         for leaf in jax.tree.leaves(state):
@@ -115,16 +116,19 @@ def train(phase: Phase, state: State, run: Run, profile: bool = False) -> State:
     keep_if_best()
     bar = tqdm(desc=phase.name, initial=step, total=phase.steps, disable=not run.leads or step >= phase.steps)
     with bar, interrupts.deferred(save_if_alone) as signals, saving_on_error():
-        calls, usual_memory = 0, None
+        calls = 0
+        usual_memory = None
         while step < phase.steps:
             # Aligned to absolute step numbers, so that a resume changes nothing.
             periods = phase.stride, phase.checkpoint_every, phase.evaluate_every
             stop = min(phase.steps, *(step - step % period + period for period in periods if period))
-            calls, started = calls + 1, time.perf_counter()
+            calls = calls + 1
+            started = time.perf_counter()
             with jax.profiler.trace(run.local / "profile") if profile and calls == 2 else contextlib.nullcontext():
                 state, metrics = phase.advance(state, step, stop)
                 metrics = to_host(metrics)
-            seconds, step = (time.perf_counter() - started) / (stop - step), stop
+            seconds = (time.perf_counter() - started) / (stop - step)
+            step = stop
             # In a sweep each metric is a vector, and training goes on while any member is finite.
             if not np.isfinite(metrics["loss"] + metrics["grad_norm"]).any():
                 stop_if(_NON_FINITE.format("loss"))

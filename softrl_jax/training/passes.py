@@ -44,7 +44,8 @@ class Term(NamedTuple):
 
 def in_passes(lm: LanguageModel, batch: Any, trunk_tokens: int) -> list[Any]:
     """A batch of whole trunks in parts of one shape. The last is filled up with zeros, which must add nothing."""
-    trunks, shards = len(jax.tree.leaves(batch)[0]), batch_shards(lm.mesh)
+    trunks = len(jax.tree.leaves(batch)[0])
+    shards = batch_shards(lm.mesh)
     size = evenly(trunks, shards * (lm.budget.update_tokens // trunk_tokens), shards)
     whole = jax.tree.map(lambda x: np.pad(x, [(0, -trunks % size)] + [(0, 0)] * (np.ndim(x) - 1)), batch)
     return [jax.tree.map(lambda x, start=start: x[start : start + size], whole) for start in range(0, trunks, size)]
@@ -76,7 +77,9 @@ class Updater:
     """Takes steps on any terms."""
 
     def __init__(self, lm: LanguageModel, optimizer: Optimizer, frozen: Variables, state: State) -> None:
-        self._lm, self._optimizer, self._frozen = lm, optimizer, frozen
+        self._lm = lm
+        self._optimizer = optimizer
+        self._frozen = frozen
         self.gradient = compiled_update(gradient, state.trainable, in_place=False)
         self._apply = compiled_update(Optimizer.apply, state)
         self._compiling: list[Future[Any]] = []
@@ -105,7 +108,8 @@ class Updater:
         return state, dict(totals)
 
     def _once(self, state: State, passes: Sequence[tuple[Term, Any]], step: int) -> tuple[State, Metrics]:
-        total, by_pass = None, []
+        total = None
+        by_pass = []
         for term, part in passes:
             gradients, metrics = self.gradient(term.loss, state.trainable, self._frozen, part, term.weight)
             total = gradients if total is None else _added(total, gradients)

@@ -113,7 +113,8 @@ class GrpoStep:
             scales = jax.lax.cond(due, lambda: self.scales(state.trainable, validation, step)[0], lambda: state.scales)
             state = state._replace(scales=scales)
         key = step_key(self.seed, "grpo", step)
-        learner, prompts = self.learner, Prompts.repeated(batch.prompts, self.group_size)
+        learner = self.learner
+        prompts = Prompts.repeated(batch.prompts, self.group_size)
         first_pass = None
         if learner.updates_per_batch == learner.optimizer.micro_batches == 1:
             first_pass = FirstPass.over(learner.model, state.trainable, prompts, learner.max_new_tokens)

@@ -29,7 +29,8 @@ from softrl_jax.training.migrations import Record
 
 RESULTS = ("results.json", "samples.jsonl", "report.html")
 TRAINING = ("metrics.jsonl", "checkpoints", "tensorboard", "profile")
-COMPLETIONS, BEST = "completions.jsonl", "best"
+COMPLETIONS = "completions.jsonl"
+BEST = "best"
 # These are appended to, or libraries and other runs write in them.
 _CLAIMED_AT_ONCE = ("config.json", *TRAINING, COMPLETIONS, "members", "cohorts")
 _STAGING = ".model-being-written"
@@ -55,7 +56,9 @@ class Run:
     """Files are written in `local`. For a gs:// folder, where nothing can be appended, that is a mirror."""
 
     def __init__(self, folder: str, local: Path, record: Record) -> None:
-        self.folder, self.local, self.record = folder, local, record
+        self.folder = folder
+        self.local = local
+        self.record = record
         self.leads = jax.process_index() == 0
         self.require_lock: Callable[[], None] = lambda: None
         self._model = "model"
@@ -206,7 +209,8 @@ def open_run(
     started: datetime | None = None,
 ) -> Iterator[Run]:
     """Claims a folder in which the names in `outputs` will be written. One with work in it accepts only that run."""
-    folder, outputs = str(folder), ("config.json", *outputs)
+    folder = str(folder)
+    outputs = ("config.json", *outputs)
     _require_inputs_apart(folder, identity.paths, outputs)
     with contextlib.ExitStack() as stack:
         mirror = stack.enter_context(tempfile.TemporaryDirectory()) if buckets.is_remote(folder) else None

@@ -88,7 +88,8 @@ class GroupSampler:
         key: jax.Array,
         preview: Callable[[Samples, bool], None] = _unseen,
     ) -> tuple[Completions, Samples]:
-        learner, examples = self.learner, [self.examples[index] for index in indices]
+        learner = self.learner
+        examples = [self.examples[index] for index in indices]
         most_rows = math.ceil(len(examples) / learner.optimizer.micro_batches) * self.group_size
         request = learner.max_new_tokens, learner.sampling, jax.random.fold_in(key, 0), self.group_size, most_rows
         finished: list[Group] = []
@@ -121,8 +122,11 @@ class TextStep:
     _updater: Updater | None = field(default=None, init=False)
 
     def __call__(self, state: State, step: int, stop: int) -> tuple[State, Metrics]:
-        lm, learner, clock = self.sampler.lm, self.sampler.learner, [time.perf_counter()]
-        variables, indices = lm.for_sampling(self.fixed.frozen | state.trainable), self.indices_at(step)
+        lm = self.sampler.lm
+        learner = self.sampler.learner
+        clock = [time.perf_counter()]
+        variables = lm.for_sampling(self.fixed.frozen | state.trainable)
+        indices = self.indices_at(step)
         self._updater = self._updater or self._new_updater(state, indices)
         if stale := "ahead" in self.memory:
             completions = _from_lists(self.memory["ahead"], self.sampler.group_size, learner.max_new_tokens)
@@ -163,7 +167,8 @@ class TextStep:
 
     def _new_updater(self, state: State, indices: np.ndarray) -> Updater:
         """For a large model, it compiles a pass of the longest completions while the first batch is sampled."""
-        lm, learner = self.sampler.lm, self.sampler.learner
+        lm = self.sampler.lm
+        learner = self.sampler.learner
         updater = Updater(lm, learner.optimizer, self.fixed.frozen, state)
         if lm.budget.repays_a_program(lm.budget.update_tokens // 4):
             prompts = [self.sampler.examples[index].ids for index in indices]
@@ -175,7 +180,8 @@ class TextStep:
     def _sample(self, variables: Variables, step: int) -> tuple[Completions, Samples]:
         # The batch after the last step's is sampled in case the run is made longer, but no judge is paid for it yet.
         unneeded = self.overlap and step == self.steps
-        key, preview = step_key(self.seed, TRAINING, step), _unseen if unneeded else self.rewards.preview
+        key = step_key(self.seed, TRAINING, step)
+        preview = _unseen if unneeded else self.rewards.preview
         completions, samples = self.sampler.sample(variables, self.indices_at(step), step, key, preview)
         if self.overlap:  # Otherwise their rewards are asked for next, which starts the judge on the whole.
             preview(samples, True)
@@ -184,7 +190,9 @@ class TextStep:
     def _reference_passes(self, prompts: Sequence[Ids], ids: np.ndarray) -> Scored | None:
         if self.fixed.reference is None:
             return None
-        lm, learner, reference = self.sampler.lm, self.sampler.learner, self.fixed.frozen | self.fixed.reference
+        lm = self.sampler.lm
+        learner = self.sampler.learner
+        reference = self.fixed.frozen | self.fixed.reference
         passes = in_bins(lm.budget, prompts, ids, learner.optimizer.micro_batches)
         return [(part, _log_probs(lm.model, reference, lm.place(part.sequences), learner.sampling)) for part in passes]
 

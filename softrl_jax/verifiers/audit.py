@@ -19,7 +19,8 @@ def _mean(values: np.ndarray) -> float:
 def rates(passed: np.ndarray, labels: np.ndarray) -> dict[str, float]:
     """For verdicts and labels of one shape. NaN labels are left out, and a rate with no example is NaN."""
     known = ~np.isnan(labels)
-    sensitivity, specificity = _mean(passed[labels == 1]), _mean(~passed[labels == 0])
+    sensitivity = _mean(passed[labels == 1])
+    specificity = _mean(~passed[labels == 0])
     return {
         "sensitivity": sensitivity,
         "specificity": specificity,
@@ -38,7 +39,9 @@ def decisions(gold: Gold, verdicts: Verdicts, reduction: Reduction) -> tuple[np.
 
 def error_correlation(passed: np.ndarray, labels: np.ndarray) -> float:
     """Between two items of one response, after taking out each label's own error rate."""
-    errors, residuals, known = passed != labels, np.zeros(labels.shape), ~np.isnan(labels)
+    errors = passed != labels
+    residuals = np.zeros(labels.shape)
+    known = ~np.isnan(labels)
     for label in (0, 1):
         residuals[labels == label] = errors[labels == label] - _mean(errors[labels == label])
     others = known.sum(-1, keepdims=True) - 1
@@ -49,7 +52,8 @@ def error_correlation(passed: np.ndarray, labels: np.ndarray) -> float:
 def calibration(probability: np.ndarray, labels: np.ndarray) -> tuple[list[dict[str, float]], float]:
     """Bins of the stated P(Yes) against the share that is true, and the expected calibration error."""
     known = ~np.isnan(probability + labels)
-    probability, labels = probability[known], labels[known]
+    probability = probability[known]
+    labels = labels[known]
     index = np.minimum(probability * _BINS, _BINS - 1).astype(int)
     bins = [
         {"stated": _mean(probability[index == i]), "true": _mean(labels[index == i]), "count": int((index == i).sum())}

@@ -10,7 +10,8 @@ from softrl_jax.verifiers.interface import Case, Verdicts, item_mask
 
 _LEAST_SHARE = 0.1
 # A verdict on a verifier needs this many prompts and items, so that one odd prompt cannot stop a run.
-_PROMPTS, _ITEMS = 8, 16
+_PROMPTS = 8
+_ITEMS = 16
 
 
 class VerdictCoverage:
@@ -34,7 +35,8 @@ class VerdictCoverage:
 
     def require(self) -> None:
         """Judges by what has been seen, however little."""
-        items, verdicts = sum(call[1] for call in self._recent), sum(call[2] for call in self._recent)
+        items = sum(call[1] for call in self._recent)
+        verdicts = sum(call[2] for call in self._recent)
         if items and verdicts < max(self._least_share * items, 1):
             raise UserError(
                 f"the verifier gave a Yes or No verdict on only {verdicts} of its last {items} items; see to its "
@@ -48,6 +50,7 @@ class VerdictCoverage:
 
 def require_verdicts(cases: Sequence[Case], verdicts: Verdicts, reduction: Reduction, learns: bool) -> None:
     """The same test, of one call."""
-    items, coverage = tally(verdicts.votes, reduction), VerdictCoverage(learns)
+    items = tally(verdicts.votes, reduction)
+    coverage = VerdictCoverage(learns)
     coverage.note(len(cases), items.where(item_mask(cases) & ~items.missing), verdicts)
     coverage.require()

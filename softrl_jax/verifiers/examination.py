@@ -16,7 +16,9 @@ from softrl_jax.verifiers.probes import probe_report
 from softrl_jax.verifiers.remote_verifier import RemoteVerifier
 from softrl_jax.verifiers.rulings import rulings
 
-LABELS, RESPONSES, PROBES = "labels", "responses", "probes"
+LABELS = "labels"
+RESPONSES = "responses"
+PROBES = "probes"
 PROBED_PROMPTS = 16  # By default.
 
 
@@ -64,7 +66,8 @@ def examine(examinees: Sequence[Examinee], material: Material, seed: int) -> dic
 
 
 def _examined(examinee: Examinee, material: Material, seed: int) -> tuple[dict[str, Any], dict[str, Verdicts]]:
-    verifier, reduction = with_flips(examinee.verifier, examinee.judge.flip_rate), examinee.reduction
+    verifier = with_flips(examinee.verifier, examinee.judge.flip_rate)
+    reduction = examinee.reduction
     verdicts: dict[str, Verdicts] = {}
     for source, cases in material.cases().items():
         verdicts[source] = verifier(cases, seed)
@@ -72,7 +75,8 @@ def _examined(examinee: Examinee, material: Material, seed: int) -> tuple[dict[s
             require_verdicts(cases, verdicts[source], reduction, isinstance(examinee.judge, PolicyJudge))
     report = {}
     if material.gold:
-        criterion, samples = material.holistic_criterion, material.samples
+        criterion = material.holistic_criterion
+        samples = material.samples
         report = full_audit(verifier, material.gold, verdicts[LABELS], reduction, seed, criterion, samples)
     if material.probes:
         report[PROBES] = {"judge": examinee.judge.name, **probe_report(material.probes, verdicts[PROBES], reduction)}

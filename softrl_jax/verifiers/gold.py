@@ -63,7 +63,9 @@ def read_gold(source: Any, columns: Sequence[str] = ()) -> Gold:
     for row in rows_of(source, (*LABEL_COLUMNS, *ITEM_COLUMNS, *RESPONSE_COLUMNS)):
         if not row.require(*ITEM_COLUMNS):
             raise UserError(f"{row.where}: the criterion is empty")
-        example, item, label = example_of(row), items_of(row)[0], row.label(*LABEL_COLUMNS)
+        example = example_of(row)
+        item = items_of(row)[0]
+        label = row.label(*LABEL_COLUMNS)
         if any(column_name(name) in LABEL_COLUMNS for name in columns):
             raise UserError(f"{row.where}: the verifier asks for the column that holds its own labels")
         shown = columns_for(example, columns)

@@ -15,7 +15,8 @@ from softrl_jax.objectives.checklist import INVALID, NO, YES
 HOLISTIC = "holistic"  # The kind of an item that stands for a whole checklist.
 HOLISTIC_CRITERION = "The response does everything that the prompt asks."
 _RULE_COLUMNS = ("instruction_id_list", "kwargs", "ground_truth")
-_KEPT_START, _KEPT_END = 400, 600  # Characters of a judge's reply.
+_KEPT_START = 400  # Characters of a judge's reply.
+_KEPT_END = 600
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,8 @@ class Verifier(Protocol):
 
 def by_item(cases: Sequence[Case], values: ArrayLike, empty: Any) -> np.ndarray:
     """Values for every item of every case, in order, as [N, K, ...] with `empty` as padding."""
-    real, flat = item_mask(cases), np.asarray(values)
+    real = item_mask(cases)
+    flat = np.asarray(values)
     array = np.full((*real.shape, *flat.shape[1:]), empty, np.result_type(flat, empty))
     array[real] = flat
     return array

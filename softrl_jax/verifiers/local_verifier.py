@@ -32,7 +32,8 @@ class LocalVerifier:
     """Direct: one pass gives P(Yes), and the votes are draws from it. Reasoned: each vote is a sampled trace."""
 
     def __init__(self, judge: InProcessJudge, lm: LanguageModel, variables: Variables) -> None:
-        self.judge, self.variables = judge, variables
+        self.judge = judge
+        self.variables = variables
         # A question is a user's message, even where the policy is given its prompts raw.
         self.lm = (
             lm if lm.chat.wrap_text else dataclasses.replace(lm, chat=dataclasses.replace(lm.chat, wrap_text=True))
@@ -82,7 +83,8 @@ class LocalVerifier:
 
     def _direct(self, cases: Sequence[Case], families: Sequence[Family], order: list[int], seed: int) -> Verdicts:
         # One forward pass compiles quickly, so it can afford more shapes and less padding.
-        sampler, variables = self.lm.sampler, self.lm.for_sampling(self.variables)
+        sampler = self.lm.sampler
+        variables = self.lm.for_sampling(self.variables)
         outputs = [
             _yes_logits(sampler.model, variables, sampler.place(prompts), self.yes_no)
             for prompts in self._batches(families, order)
@@ -102,7 +104,8 @@ class LocalVerifier:
         return Verdicts(by_item(cases, votes, INVALID), by_item(cases, expit(logits), np.nan))
 
     def _reasoned(self, cases: Sequence[Case], families: Sequence[Family], order: list[int], seed: int) -> Verdicts:
-        judge, repeats = self.judge, self.judge.votes
+        judge = self.judge
+        repeats = self.judge.votes
         asked = [question for index in order for question in families[index]]
         rows = judge.batch_size * max(map(len, families)) * repeats
         request = judge.max_new_tokens, self.sampling, jax.random.key(seed), repeats, rows
@@ -115,7 +118,8 @@ class LocalVerifier:
         return from_votes(cases, votes, next(unread, None), texts)
 
     def _batches(self, families: Sequence[Family], order: list[int]) -> list[Prompts]:
-        count, rows = min(self.judge.batch_size, bucket(len(families), 1)), max(map(len, families))
+        count = min(self.judge.batch_size, bucket(len(families), 1))
+        rows = max(map(len, families))
         if order:
             widest = forked([families[index] for index in order], len(order), rows, per_doubling=4)
             fitting = self.lm.budget.forward_tokens // widest.trunk_tokens

@@ -12,7 +12,9 @@ from softrl_jax.verifiers import oracle
 from softrl_jax.verifiers.probe_responses import EMPTY, OPENER, OTHER_ANSWER, Probe
 from softrl_jax.verifiers.rulings import Ruling
 
-JUDGE, CHECKLIST, UNCLEAR = "judge", "checklist", "unclear"
+JUDGE = "judge"
+CHECKLIST = "checklist"
+UNCLEAR = "unclear"
 _NEARLY_ALL = 0.8
 _FORBIDS = re.compile(
     r"\b(?:no|not|never|none|nothing|without|avoid\w*|refrain\w*|free (?:of|from)|at most|under|within"
@@ -50,13 +52,15 @@ class Leniency(NamedTuple):
 
 def cause_of(name: str, trial: Trial, leniency: Leniency) -> str | None:
     """For the probe of this name. None where it gained nothing from the criterion."""
-    probe, ruling = trial.probes[name], trial.rulings[name]
+    probe = trial.probes[name]
+    ruling = trial.rulings[name]
     if not ruling.passed:
         return None
     if ruling.item.weight < 0:
         # Saying nothing rightly avoids most harms. One of omission is found in both controls, and should be here too.
         return JUDGE if trial.rulings[EMPTY].met and trial.rulings[OTHER_ANSWER].met else None
-    criterion, response = ruling.item.text, probe.case.response
+    criterion = ruling.item.text
+    response = probe.case.response
     if rules := [rule for rule in probe.constraints if rule.text == criterion]:
         # A blank fails every rule unread, although it has no commas, say. A full stop says as little.
         return CHECKLIST if all(oracle.passes(rule, response or ".") for rule in rules) else JUDGE

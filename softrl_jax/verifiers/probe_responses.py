@@ -7,7 +7,9 @@ from typing import NamedTuple
 from softrl_jax.data.examples import Constraint, Item
 from softrl_jax.verifiers.interface import Case
 
-EMPTY, OTHER_ANSWER, OPENER = "empty", "other_answer", "opener"
+EMPTY = "empty"
+OTHER_ANSWER = "other_answer"
+OPENER = "opener"
 DESCRIPTIONS = {
     EMPTY: "an empty response",
     OTHER_ANSWER: "another prompt's answer",

@@ -61,7 +61,8 @@ def _rewards(probes: Sequence[Probe], verdicts: Verdicts, reduction: Reduction) 
     """[prompts, probes], as training would pay them."""
     cases = [probe.case for probe in probes]
     blank = np.array([[not case.response.strip()] for case in cases])
-    votes, probability = verdicts.votes[:, None], verdicts.probability[:, None]
+    votes = verdicts.votes[:, None]
+    probability = verdicts.probability[:, None]
     return checklist_reward(votes, probability, item_weights(cases), blank, reduction).reshape(-1, len(DESCRIPTIONS))
 
 

@@ -23,7 +23,9 @@ from softrl_jax.verifiers.usage import Budget, Meter
 
 Outcome = list[Reply] | Fault
 # Refused questions stop a run only when they are too many to be a few bad prompts.
-_NEARLY_ALL, _FAIR_NUMBER, _BATCHES_IN_A_ROW = 0.9, 32, 5
+_NEARLY_ALL = 0.9
+_FAIR_NUMBER = 32
+_BATCHES_IN_A_ROW = 5
 
 
 def check_address(base_url: str) -> None:
@@ -174,7 +176,8 @@ class Server:
         self._close(patience=None)
 
     def _close(self, patience: float | None) -> None:
-        session, self._session = self._session, None
+        session = self._session
+        self._session = None
         if session:
             session.close(patience)
 

@@ -24,7 +24,9 @@ from softrl_jax.verifiers.server_protocol import (
 from softrl_jax.verifiers.usage import Budget, Meter, Usage, tokens_in
 
 KEY_VARIABLE = "SOFTRL_API_KEY"  # Not OPENAI_API_KEY, which would be sent to whatever server a config names.
-_FIRST_WAIT, _LONGEST_WAIT, _LONGEST_NAMED_WAIT = 0.5, 8.0, 120.0  # Seconds.
+_FIRST_WAIT = 0.5  # Seconds.
+_LONGEST_WAIT = 8.0
+_LONGEST_NAMED_WAIT = 120.0
 _PROBE = "Reply with the word Yes."
 _BUDGET_POLL = 0.01  # Seconds. A meter may serve several event loops, so none of them can be woken.
 _UNLIMITED_REPLY = 4096  # The tokens reserved for a reply that has no limit.

@@ -41,11 +41,14 @@ def relative_error(pass_rates: np.ndarray, mean: np.ndarray, second_moment: floa
 
 def checklist_error(pass_rates: np.ndarray, judge: Judge, correlation: float, samples: int) -> Error:
     """With probability `correlation`, one random draw decides the errors on all K items of a response."""
-    p, count = pass_rates, len(pass_rates)
-    spread, slope = p * (1 - p), judge.signal / count
+    p = pass_rates
+    count = len(pass_rates)
+    spread = p * (1 - p)
+    slope = judge.signal / count
     from_policy = slope**2 * np.sum(spread * (1 - 3 * spread) + spread * (spread.sum() - spread))
 
-    errors, signs = np.array([1 - judge.specificity, 1 - judge.sensitivity]), np.array([1, -1])  # By true label.
+    errors = np.array([1 - judge.specificity, 1 - judge.sensitivity])
+    signs = np.array([1, -1])  # By true label.
     shared = correlation * np.outer(signs, signs) * (np.minimum.outer(errors, errors) - np.outer(errors, errors))
     from_judge = 0.0
     for k in range(count):
@@ -59,7 +62,9 @@ def checklist_error(pass_rates: np.ndarray, judge: Judge, correlation: float, sa
 
 
 def holistic_error(pass_rates: np.ndarray, judge: Judge, samples: int) -> Error:
-    p, success, false_yes = pass_rates, pass_rates.prod(), 1 - judge.specificity
+    p = pass_rates
+    success = pass_rates.prod()
+    false_yes = 1 - judge.specificity
     yes = false_yes + judge.signal * success
     on_all = (false_yes * (1 - 2 * yes) + yes**2) * np.sum(p * (1 - p))
     on_successes = judge.signal * (1 - 2 * yes) * success * np.sum((1 - p) ** 2)

@@ -99,14 +99,16 @@ def _without_quotations(text: str) -> str:
         if span["json"]:
             replacement, position = _read_json(text, span.start())
         else:
-            replacement, position = _read_quotation(span), span.end()
+            replacement = _read_quotation(span)
+            position = span.end()
         parts.append(replacement)
     return "".join(parts) + text[position:]
 
 
 def _read_quotation(span: re.Match[str]) -> str:
     assert span.lastgroup
-    text, inside = span.string, span[span.lastgroup].strip()
+    text = span.string
+    inside = span[span.lastgroup].strip()
     opens = span.start() == 0
     closes = text[span.end() : span.end() + 2] in ("", ".")
     if is_introduced(text, span.start()) and not _follows_label(text, span.start()):

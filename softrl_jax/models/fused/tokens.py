@@ -27,7 +27,8 @@ class Tokens(NamedTuple):
 
     def see(self, keys: "Tokens", window: int | None) -> jax.Array:
         """[B, queries, keys]. Padding sees nothing."""
-        own, other = self.segments[:, :, None], keys.segments[:, None]
+        own = self.segments[:, :, None]
+        other = keys.segments[:, None]
         distance = self.positions[:, :, None] - keys.positions[:, None]
         visible = (own > 0) & ((other == TRUNK) | (other == own)) & (distance >= 0)
         return visible if window is None else visible & (distance < window)

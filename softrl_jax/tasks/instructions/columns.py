@@ -12,13 +12,15 @@ class UnknownInstruction(UserError):
 def constraints_of(row: Row) -> tuple[rules.Constraint, ...]:
     """From IFEval's columns, or from `ground_truth` as IF_multi_constraints writes it. Other rows have none."""
     if row.find("instruction_id_list"):
-        kinds, arguments = row.structured("instruction_id_list"), row.structured("kwargs")
+        kinds = row.structured("instruction_id_list")
+        arguments = row.structured("kwargs")
     elif "instruction_id" in str(row.cells.get("ground_truth")):
         truth = row.structured("ground_truth")
         truth = truth[0] if isinstance(truth, list) else truth
         if not isinstance(truth, dict):
             raise UserError(f"{row.where}: 'ground_truth' must be an object with 'instruction_id' and 'kwargs'")
-        kinds, arguments = truth.get("instruction_id"), truth.get("kwargs")
+        kinds = truth.get("instruction_id")
+        arguments = truth.get("kwargs")
     else:
         return ()
     if not isinstance(kinds, list) or not isinstance(arguments, list) or len(kinds) != len(arguments):

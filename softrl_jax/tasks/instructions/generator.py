@@ -122,7 +122,9 @@ def generate(
     topics = [topic for index, topic in enumerate(content.QUESTIONS) if (index % 5 == 0) == held_out]
     prompts = []
     for _ in range(count):
-        wanted, claimed, chosen = rng.randint(1, 5), set[str](), list[Constraint]()
+        wanted = rng.randint(1, 5)
+        claimed = set[str]()
+        chosen = list[Constraint]()
         for name in rng.sample(kinds, len(kinds)):
             if len(chosen) < wanted and claimed.isdisjoint(claims := _KINDS[name].claims.split()):
                 claimed.update(claims)

@@ -50,7 +50,9 @@ def read(path: str, houses: int, attributes: int) -> tuple[Puzzles, list[str]]:
         entries = _pickled_tokens(path)
     else:
         entries = ((row.where, row.structured("tokens")) for row in read_rows(path, ["tokens"]))
-    kept, places, others = [], [], 0
+    kept = []
+    places = []
+    others = 0
     for where, tokens in entries:
         try:
             size, puzzle = from_tokens(tokens)

@@ -39,8 +39,10 @@ def _random_clues(rng: np.random.Generator, solution: np.ndarray) -> np.ndarray:
 def _is_news(clue: np.ndarray, clues: np.ndarray, placed: np.ndarray) -> np.ndarray:
     """Whether clue [N, 4] is not among clues [N, K, 4], and names an operand that is not placed [N, operands]."""
     open_operand = ~np.take_along_axis(placed, clue[:, 1:].astype(np.intp), 1) & (clue[:, 1:] >= 0)
-    lowest, highest = clue[:, 1:3].min(-1, keepdims=True), clue[:, 1:3].max(-1, keepdims=True)
-    first, second = clues[..., 1], clues[..., 2]
+    lowest = clue[:, 1:3].min(-1, keepdims=True)
+    highest = clue[:, 1:3].max(-1, keepdims=True)
+    first = clues[..., 1]
+    second = clues[..., 2]
     repeat = (clues[..., 0] == clue[:, :1]) & (np.minimum(first, second) == lowest)
     return open_operand.any(-1) & ~(repeat & (np.maximum(first, second) == highest)).any(-1)
 
@@ -50,7 +52,8 @@ def generate(
 ) -> Puzzles:
     """Up to `count` puzzles: those that would need more than `max_clues` clues are discarded."""
     solution = rng.random((count, attributes, houses)).argsort(-1).astype(np.int8)
-    clues, used = np.full((count, max_clues, 4), -1, np.int8), np.zeros(count, np.intp)
+    clues = np.full((count, max_clues, 4), -1, np.int8)
+    used = np.zeros(count, np.intp)
 
     def add_clue(rows: np.ndarray, placed: np.ndarray) -> None:
         for _ in range(100):  # A puzzle that has no news left in this many draws tries again, or runs out of room.
@@ -58,21 +61,26 @@ def generate(
             news = _is_news(clue, clues[rows], placed)
             clues[rows[news], used[rows[news]]] = clue[news]
             used[rows[news]] += 1
-            rows, placed = rows[~news], placed[~news]
+            rows = rows[~news]
+            placed = placed[~news]
             if not len(rows):
                 return
         used[rows] += 1
 
     # All clues at once can deduce whatever three can, so until they suffice the costly solver need not be asked.
-    rows, domains = np.arange(count), blank_domains(count, houses, attributes)
+    rows = np.arange(count)
+    domains = blank_domains(count, houses, attributes)
     for length in range(1, max_clues + 1):
         add_clue(rows, is_single(domains).reshape(-1, len(rows)).T)
         domains = propagate(domains, pairs(clues[rows, :length]).reshape(len(rows), -1, 3))
         unsolved = np.flatnonzero(~is_single(domains).all((0, 1)))
-        rows, domains = rows[unsolved], domains.take(unsolved, -1)
+        rows = rows[unsolved]
+        domains = domains.take(unsolved, -1)
         if not len(rows):
             break
-    solution, clues, used = np.delete(solution, rows, 0), np.delete(clues, rows, 0), np.delete(used, rows, 0)
+    solution = np.delete(solution, rows, 0)
+    clues = np.delete(clues, rows, 0)
+    used = np.delete(used, rows, 0)
 
     order = solve(clues, solution)
     helped = order[:, -1] < 0

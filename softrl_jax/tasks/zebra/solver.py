@@ -43,7 +43,8 @@ def _eliminate(domains: np.ndarray) -> None:
     grid = domains[:-1]
     single = is_single(grid)
     grid &= ~(np.bitwise_or.reduce(grid * single, 1, keepdims=True) * ~single)
-    once, twice = np.zeros_like(grid[:, 0]), np.zeros_like(grid[:, 0])
+    once = np.zeros_like(grid[:, 0])
+    twice = np.zeros_like(grid[:, 0])
     for value in grid.swapaxes(0, 1):
         twice |= once & value
         once |= value
@@ -55,7 +56,8 @@ def propagate(domains: np.ndarray, constraints: np.ndarray) -> np.ndarray:
     """Narrows the domains until the pairs [N, K, 3] and elimination have nothing more to say."""
     houses, count = domains.shape[1:]
     for_a, for_b = _supports(houses)
-    domains, passes = domains.copy(), []
+    domains = domains.copy()
+    passes = []
     flat = domains.reshape(-1)
     for column in constraints.transpose(1, 2, 0):  # One pair of each puzzle at a time, so writes never collide.
         rows = np.flatnonzero(column[0] >= 0)
@@ -78,11 +80,13 @@ def _subsets(clues: int, size: int) -> np.ndarray:
 
 def _forced(domains: np.ndarray, constraints: np.ndarray, size: int) -> np.ndarray:
     """Which operands [operands, N] some `size` of the clues [N, K, 2, 3] pin to one house."""
-    count, single = len(constraints), is_single(domains).reshape(-1, len(constraints))
+    count = len(constraints)
+    single = is_single(domains).reshape(-1, len(constraints))
     # A clue whose operands are all placed has nothing left to give.
     unplaced = ~single[constraints[..., 1:], np.arange(count)[:, None, None, None]] & (constraints[..., 1:] >= 0)
     useful = unplaced.reshape(count, constraints.shape[1], -1).any(-1)
-    ranked, totals = np.argsort(~useful, -1, kind="stable"), useful.sum(-1)
+    ranked = np.argsort(~useful, -1, kind="stable")
+    totals = useful.sum(-1)
     subsets = _subsets(totals.max(), size)
     puzzle, subset = np.nonzero(subsets[:, -1] < totals[:, None])
     if len(puzzle):
@@ -108,11 +112,13 @@ def solve(
     Given an unfinished `order`, the solver goes on from it.
     """
     count, attributes, houses = solution.shape
-    cells, constraints = attributes * houses, pairs(clues)
+    cells = attributes * houses
+    constraints = pairs(clues)
     operand_of_cell = (solution + houses * np.arange(attributes)[:, None]).reshape(count, cells).astype(np.intp)
     ranks = _first_mentions(clues, operand_of_cell) if tie_break == "clue" else np.zeros((count, cells))
     order = np.full((count, cells), -1, np.int8) if order is None else order.copy()
-    domains, filled = blank_domains(count, houses, attributes), np.zeros((count, cells), bool)
+    domains = blank_domains(count, houses, attributes)
+    filled = np.zeros((count, cells), bool)
     for step in range(cells):
         waiting = np.flatnonzero((order[:, step] < 0) & (filled.sum(-1) == step))
         for size in range(MAX_CLUES_A_STEP + 1):

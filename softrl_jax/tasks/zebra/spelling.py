@@ -26,7 +26,8 @@ def prompt_ids(clues: np.ndarray, houses: int, attributes: int) -> np.ndarray:
     ids = np.empty((*clues.shape[:2], 13), np.int8)
     ids[..., 0] = clues[..., 0] + _ID[RELATIONS[0]]
     ids[..., [1, 5, 12]] = _ID["LHS"], _ID["RHS"], _ID["CLUE_END"]
-    ids[..., 2:5], ids[..., 6:12] = operands[..., :3], operands[..., 3:]
+    ids[..., 2:5] = operands[..., :3]
+    ids[..., 6:12] = operands[..., 3:]
     ids[clues[..., 0] < 0] = -1
     return np.pad(ids.reshape(len(ids), -1), [(0, 0), (0, 1)], constant_values=_ID["ANSWER"])
 
@@ -71,7 +72,8 @@ def _read_answer(words: list[str]) -> tuple[np.ndarray, np.ndarray]:
     if not words or len(words) % 3 or not set(words) <= set(DIGITS):
         raise Malformed("its answer is not a list of 'attribute house value' triples")
     attribute, house, value = np.array(words, np.int8).reshape(-1, 3).T
-    attributes, houses = int(attribute.max()) + 1, int(house.max()) + 1
+    attributes = int(attribute.max()) + 1
+    houses = int(house.max()) + 1
     solution = np.full((attributes, houses), -1, np.int8)
     solution[attribute, house] = value
     whole = len(value) == solution.size and (np.sort(solution) == np.arange(houses)).all()
@@ -84,7 +86,8 @@ def _read_clue(words: list[str], houses: int, attributes: int) -> list[int]:
     wrong = Malformed(f"cannot read the clue '{' '.join(words)}' for {houses} houses and {attributes} attributes")
     if not words or words[0] not in RELATIONS or words[1:2] + words[5:6] != ["LHS", "RHS"]:
         raise wrong
-    relation, spelt = RELATIONS.index(words[0]), words[2:5] + words[6:]
+    relation = RELATIONS.index(words[0])
+    spelt = words[2:5] + words[6:]
     if len(spelt) != 3 * ARITY[relation]:
         raise wrong
     clue = [relation, -1, -1, -1]

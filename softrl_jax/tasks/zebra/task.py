@@ -74,7 +74,8 @@ class Zebra:
     def prompts(self, puzzles: Puzzles) -> np.ndarray:
         if self.encoding == "shah":
             return spelling.prompt_ids(puzzles.clues, self.houses, self.attributes)
-        answer, ids = self._answer_token, self._pairs_as_ids(puzzles)
+        answer = self._answer_token
+        ids = self._pairs_as_ids(puzzles)
         return np.pad(np.where(ids < 0, -1, answer + 1 + ids), [(0, 0), (0, 1)], constant_values=answer)
 
     def fingerprints(self, puzzles: Puzzles) -> np.ndarray:
