@@ -124,6 +124,7 @@ def sweeps(folder: Path) -> Iterator[Figure]:
     """The GRPO step of seven mixes as one program. The peer is the same members one by one."""
     brief = {
         "seeds": "0",
+        "together": "7",
         "sft.steps": "0",
         "grpo.steps": "15",
         "log_every": "5",

@@ -10,4 +10,5 @@ from softrl_jax.recipes import sweep_config, text_config
 
 def get_config(size: str = "") -> ConfigDict:
     arms = {"holistic": {"reward.holistic": True}, "checklist": {"reward.holistic": False}}
-    return sweep_config.defaults(text_config.defaults(size), arms, {"verifier.flip_rate": (0.0, 0.2, 0.4)})
+    grid = {"verifier.flip_rate": (0.0, 0.2, 0.4)}
+    return sweep_config.defaults(text_config.defaults(size), arms, grid, seeds=range(5))

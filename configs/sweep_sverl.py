@@ -24,4 +24,4 @@ def get_config(size: str = "") -> ConfigDict:
     # A rung that collapses should show it, not stop.
     arms = {label: changes | {"monitor.enabled": False} for label, changes in arms.items()}
     paper = {"start": 0.7389, "naive": 0.551, "+ partition penalty": 0.7477, "frozen verifier": 0.85}
-    return sweep_config.defaults(base, arms, paper=paper)
+    return sweep_config.defaults(base, arms, seeds=range(5), paper=paper)

@@ -48,7 +48,7 @@ class PuzzleSettings:
     data: PuzzleData
     architecture: ModelConfig
     sft: SupervisedSettings
-    solver_order: bool  # Fine-tune on cells in the solver's order, and not in a random one.
+    sft_order: str
     grpo: GrpoSettings
     rewards: tuple[PuzzleReward, ...]
     mixture: Mixture
@@ -58,7 +58,7 @@ class PuzzleSettings:
     @property
     def fine_tuning(self) -> Hashable:
         """All but the data that the fine-tuned model depends on."""
-        return self.seed, self.compute.dtype, self.architecture, self.sft, self.solver_order
+        return self.seed, self.compute.dtype, self.architecture, self.sft, self.sft_order
 
     def steps(self, phase: str) -> int:
         return self.sft.steps if phase == "sft" else self.grpo.steps
@@ -89,7 +89,7 @@ class PuzzleTrainer:
 
     def sft_step(self) -> FineTuneStep:
         settings = self.settings
-        return FineTuneStep(self.policy, settings.solver_order, settings.sft.optimizer, settings.seed)
+        return FineTuneStep(self.policy, settings.sft_order, settings.sft.optimizer, settings.seed)
 
     def grpo_step(self, answer_length: int) -> GrpoStep:
         settings = self.settings
@@ -171,6 +171,12 @@ class PuzzleTrainer:
             for row in range(len(cells))
         ]
         return results, samples
+
+    def validation_accuracy(self, variables: Variables) -> float:
+        """Greedy. Settings are to be chosen by this, and not by the test accuracy."""
+        request = self.validation, 1, Sampling(greedy=True), jax.random.key(0)
+        _, solved = to_host(sample_and_score(self.policy, (grid_rewards.SOLVE,), variables, *request))
+        return float(solved[: len(self.splits["validation"].arrays.order)].mean())
 
     def _batches(self, phase: str, size: int) -> Callable[[int], Batch]:
         arrays = self.splits["train"].arrays

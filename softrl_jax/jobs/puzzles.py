@@ -25,7 +25,7 @@ from softrl_jax.training.loop import train
 from softrl_jax.training.run_folder import checkpoints_of, open_run
 
 log = logging.getLogger(__name__)
-_HEADLINE = ("test_accuracy", "sampled_accuracy", "order_score")
+_HEADLINE = ("test_accuracy", "sampled_accuracy", "order_score", "validation_accuracy")
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,7 @@ class PuzzleJob(PuzzleSettings):
             phase, state = trainer.phase("sft", [trainer.sft_member()])
             state = reuse.train_once(phase, state, run, trainer.sft_cache_entry(), self.compute.profile)
             results: Results = {"sft": trainer.score(state.trainable, test)[0]}
+            results["sft"]["validation_accuracy"] = trainer.validation_accuracy(state.trainable)
             log.info("after fine-tuning: %s", {name: round(results["sft"][name], 3) for name in _HEADLINE})
 
             member, scales = trainer.grpo_member(state.trainable)
@@ -57,6 +58,7 @@ class PuzzleJob(PuzzleSettings):
             phase, state = trainer.phase("grpo", [member])
             state = train(phase, state, run, self.compute.profile)
             results["grpo"], samples = trainer.score(state.trainable, test)
+            results["grpo"]["validation_accuracy"] = trainer.validation_accuracy(state.trainable)
             results |= {"scales": scales, "baselines": grid_answers.order_baselines(test.arrays.order)}
 
             run.write("samples.jsonl", write_json_lines, samples)
@@ -64,7 +66,7 @@ class PuzzleJob(PuzzleSettings):
         return results
 
     def headline(self, results: Results) -> Headline:
-        before, after = ({name: results[phase][name] for name in _HEADLINE} for phase in ("sft", "grpo"))
+        before, after = ({name: results[phase].get(name) for name in _HEADLINE} for phase in ("sft", "grpo"))
         return Headline(before, after)
 
 

@@ -52,7 +52,8 @@ class Sweep:
         found = {folder: _finished(job, folder) for folder, job in jobs.items()}
         with open_run(workdir, self.identity, _OUTPUTS, now) as run:
             puzzles = [(job, folder) for folder, job in jobs.items() if isinstance(job, PuzzleJob)]
-            failures = cohorts.train_together(puzzles, workdir, self.together) if puzzles else {}
+            # Members that train one by one are ordinary runs, which share their fine-tuning through the cache.
+            failures = cohorts.train_together(puzzles, workdir, self.together) if puzzles and self.together > 1 else {}
             records: list[dict[str, Any]] = []
             for member, (folder, job) in zip(self.members, jobs.items(), strict=True):
                 log.info("member %d of %d: %s, seed %d", len(records) + 1, len(jobs), member.label, job.seed)

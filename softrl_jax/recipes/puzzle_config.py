@@ -5,19 +5,23 @@ from ml_collections import ConfigDict
 from softrl_jax.recipes import settings
 
 _SMALL = {
-    "puzzles.encoding": "compact",
+    "puzzles.encoding": "split",
     "puzzles.max_clues": 8,
     "puzzles.train": 250_000,
     "puzzles.validation": 1024,
-    "model.layers": 3,
+    "puzzles.test": 4096,
+    "model.layers": 2,
     "model.width": 64,
-    "model.max_length": 64,
-    "sft.steps": 2100,
-    "sft.batch_size": 128,
+    "model.max_length": 128,
+    "sft.steps": 6000,
+    "sft.batch_size": 64,
+    "sft.order": "any",
     "sft.learning_rate": 6e-3,
-    "grpo.steps": 1000,
+    "grpo.steps": 600,
+    "grpo.prompts": 64,
+    "grpo.group_size": 4,
     "grpo.learning_rate": 3e-4,
-    "evaluate_every": 100,
+    "evaluate_every": 200,
 }
 
 
@@ -33,6 +37,7 @@ def defaults(size: str = "") -> ConfigDict:
                 "size": "3x3",
                 "encoding": "shah",
                 "max_clues": 12,
+                "tie_break": "clue",
                 "seed": 0,
                 "train": 2_000_000,
                 "validation": 2048,

@@ -3,7 +3,7 @@
 import inspect
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -19,12 +19,11 @@ from softrl_jax.runtime.digests import digest, digest_of_value
 from softrl_jax.runtime.fingerprints import fingerprint
 from softrl_jax.runtime.references import is_reference, resolve
 from softrl_jax.tasks.grid import GridTask
-from softrl_jax.tasks.grid_rewards import BUILT_IN, PuzzleReward
+from softrl_jax.tasks.grid_rewards import BUILT_IN, PuzzleReward, built_in
 from softrl_jax.tasks.sudoku import Sudoku
 from softrl_jax.tasks.user_task import UserTask
 from softrl_jax.tasks.zebra.task import Zebra
 
-TASKS: dict[str, Callable[[str, str, int], GridTask]] = {"zebra": Zebra.of_size, "sudoku": Sudoku.of_size}
 _TASK_SETTINGS = {"size": str, "encoding": str, "max_clues": int}
 
 
@@ -32,7 +31,7 @@ def job(config: ConfigDict) -> PuzzleJob:
     settings.check(config)
     task = make_task(config.puzzles)
     data = {key: config.puzzles[key] for key in ("train", "validation", "test", "seed", "train_file", "test_file")}
-    rewards = _rewards(config.reward.functions)
+    rewards = _rewards(config.reward.functions, task)
     grpo = sections.grpo(config.grpo)
     references = filter(is_reference, (config.puzzles.task, *config.reward.functions, config.grpo.loss))
     return PuzzleJob(
@@ -40,7 +39,7 @@ def job(config: ConfigDict) -> PuzzleJob:
         data=PuzzleData(task, **data),
         architecture=_architecture(config.model, task),
         sft=sections.supervised(config.sft),
-        solver_order=config.sft.order == "solver",
+        sft_order=config.sft.order,
         grpo=grpo,
         rewards=rewards,
         mixture=_mixture(config.reward),
@@ -58,9 +57,11 @@ def architecture(config: ConfigDict) -> ModelConfig:
 def make_task(section: ConfigDict) -> GridTask:
     if is_reference(section.task):
         return _user_task(section)
-    if section.task not in TASKS:
-        raise UserError(f"config key 'puzzles.task' must be {', '.join(TASKS)} or FILE.py:NAME, not {section.task!r}")
-    return TASKS[section.task](section.size, section.encoding, section.max_clues)
+    if section.task == "zebra":
+        return Zebra.of_size(section.size, section.encoding, section.max_clues, section.tie_break)
+    if section.task == "sudoku":
+        return Sudoku.of_size(section.size, section.encoding, section.max_clues)
+    raise UserError(f"config key 'puzzles.task' must be zebra, sudoku or FILE.py:NAME, not {section.task!r}")
 
 
 def _architecture(section: ConfigDict, task: GridTask) -> ModelConfig:
@@ -100,7 +101,7 @@ def _file_of(reference: str) -> str | None:
     return file if file and Path(file).is_file() else None
 
 
-def _rewards(entries: Sequence[str]) -> tuple[PuzzleReward, ...]:
+def _rewards(entries: Sequence[str], task: GridTask) -> tuple[PuzzleReward, ...]:
     """A user's reward is known by its NAME, or by FILE_NAME if a built-in reward or another entry has that."""
     if not entries:
         raise UserError("config key 'reward.functions' must name one or more rewards")
@@ -111,7 +112,7 @@ def _rewards(entries: Sequence[str]) -> tuple[PuzzleReward, ...]:
     rewards = dict[str, PuzzleReward]()
     for entry, name in zip(entries, names, strict=True):
         if entry in BUILT_IN:
-            reward = BUILT_IN[entry]
+            reward = built_in(entry, task)
         else:
             if name in BUILT_IN or names.count(name) > 1:
                 module = Path(entry.rpartition(":")[0].removesuffix(".py")).name

@@ -11,11 +11,10 @@ from softrl_jax.training.identity import record_of_work
 
 def as_started(config: ConfigDict, workdir: str) -> ConfigDict:
     """Where a default has changed since the run in `workdir` began, `config` is given the run's own value."""
-    target = config.get("base", config)
-    record = record_of_work(workdir)
-    current = settings.flatten(target)
-    for key, value in migrations.kept_values(record).items() if record else ():
-        if current.get(key, value) != value:
-            logging.getLogger(__name__).info("%s stays %r, as it was when this run began", key, value)
-            settings.change(target, {key: value})
+    if not (record := record_of_work(workdir)):
+        return config
+    members = config.get("base", config)  # A sweep has keys of its own beside theirs.
+    for key, value in migrations.kept_values(record, settings.flatten(config) | settings.flatten(members)).items():
+        logging.getLogger(__name__).info("%s stays %r, as it was when this run began", key, value)
+        settings.change(config if key in config else members, {key: value})
     return config

@@ -21,7 +21,7 @@ _CHOICES = {
     "scale": ("group", "batch", "none"),
     "average": ("token", "sequence", "constant"),
     "ratio": ("token", "sequence"),
-    "sft.order": ("random", "solver"),
+    "sft.order": ("random", "any", "solver"),
     "encoding": ("shah", "compact", "split"),
     "tie_break": ("cell", "clue"),
     "verifier.kind": ("local", "remote", "oracle", "self"),

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ml_collections import ConfigDict
 
 from softrl_jax.errors import UserError
-from softrl_jax.recipes import puzzle_config, settings
+from softrl_jax.recipes import settings
 from softrl_jax.runtime.fingerprints import name_of
 
 
@@ -84,10 +84,7 @@ def shown(value: Any) -> Any:
     return name_of(value) if callable(value) else value
 
 
-def of_puzzles(size: str, arms: Mapping[str, Mapping[str, Any]], **more: Any) -> ConfigDict:
-    """A sweep of Zebra runs. At :small each is shorter than a run alone, so that a laptop gets through them all."""
-    base = settings.sized(
-        puzzle_config.defaults(size), size, {"": {}, "small": {"grpo.steps": 240, "grpo.prompts": 64}}
-    )
-    config = defaults(base, arms, seeds=range(3 if size else 5), **more)
-    return settings.change(config, {"together": 7}) if size else config
+def of_five_seeds(base: ConfigDict, size: str, arms: Mapping[str, Mapping[str, Any]], **more: Any) -> ConfigDict:
+    """A shipped sweep. One puzzle run fills a laptop's cores, so at a small size they take turns."""
+    config = defaults(base, arms, seeds=range(5), **more)
+    return settings.change(config, {"together": 1}) if size else config

@@ -5,6 +5,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from softrl_jax.recipes import settings
+from softrl_jax.tasks import words
 
 
 def _text(recipe: str) -> dict[str, Any]:
@@ -136,7 +137,7 @@ _TESTBED = {
     "verifier.kind": "local",
     "verifier.model": "",
     "verifier.mode": "direct",
-    "verifier.template": "{prompt} response {response} criterion {criterion}",
+    "verifier.template": words.QUESTION,
     "verifier.holistic_criterion": "everything",
     "verifier.max_new_tokens": 2,
     "verifier.batch_size": 128,
@@ -148,10 +149,19 @@ _TESTBED = {
     "evaluation.batch_size": 512,
 }
 _HARD_TESTBED = _TESTBED | {
-    "testbed.leniency": 0.75,
+    "testbed.leniency": 0.9,
     "sft.steps": 600,
+    "gold.prompts": 2,
     "warmup.steps": 0,
-    "gold.prompts": 8,
+    "grpo.learning_rate": 6e-4,
+    "evaluate_every": 100,
+    # Replay takes only unanimous votes, and keeps them all: recent ones would follow the verifier as it drifts.
+    "sverl.yes_above": 1.0,
+    "sverl.no_below": 0.0,
+    "sverl.replay_size": 65536,
+    "sverl.verifier_weight": 0.2,
+    "sverl.partition_weight": 0.002,
+    "monitor.enabled": False,
 }
 _SMOLLM2 = {
     "model.name": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -183,7 +193,7 @@ _SMOLLM2 = {
 
 
 def defaults(size: str = "") -> ConfigDict:
-    """The paper's size; "small", the testbed; or "smollm2", a real model that 2 CPU cores can train."""
+    """The paper's size; "small" and "hard", the testbeds; or "smollm2", a real model that 2 CPU cores can train."""
     return settings.sized(
         ConfigDict(_instruct()).lock(),
         size,

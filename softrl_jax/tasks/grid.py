@@ -57,6 +57,23 @@ class GridTask(Protocol):
         """One puzzle's clues, for people."""
 
 
+def compact_spelling(cells: int, values: int, cell_first: bool) -> np.ndarray:
+    """[cells, values, 1]: a token for each value in each cell. With `cell_first`, the cell's own token precedes it.
+
+    A model that names the cell first must choose where to write before it knows what, as with Shah's triples.
+    """
+    moves = np.arange(cells * values).reshape(cells, values)
+    if cell_first:
+        return np.stack([cells * values + moves // values, moves], -1)
+    return moves[..., None]
+
+
+def names_cell_first(spelling: np.ndarray) -> bool:
+    """Whether a move has several tokens, of which the last alone tells its cell and its value."""
+    last = spelling[..., -1]
+    return spelling.shape[-1] > 1 and len(np.unique(last)) == last.size
+
+
 def narrowed(array: np.ndarray) -> np.ndarray:
     """Integers in the smallest signed type that holds them."""
     largest = max(int(array.max(initial=0)), -int(array.min(initial=0)))

@@ -5,17 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 
 
-def compact_spelling(cells: int, values: int, cell_first: bool) -> np.ndarray:
-    """[cells, values, 1]: a token for each value in each cell. With `cell_first`, the cell's own token precedes it.
-
-    A model that names the cell first must choose where to write before it knows what, as with Shah's triples.
-    """
-    moves = np.arange(cells * values).reshape(cells, values)
-    if cell_first:
-        return np.stack([cells * values + moves // values, moves], -1)
-    return moves[..., None]
-
-
 def spell(spelling: np.ndarray, solution: jax.Array, order: jax.Array) -> jax.Array:
     """The answer's tokens [..., S·tokens a cell] for the cells in order [..., S]; -1 where `order` is."""
     tokens = jnp.asarray(spelling)[order, jnp.take_along_axis(solution, jnp.maximum(order, 0), -1)]

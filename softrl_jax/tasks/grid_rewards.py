@@ -1,15 +1,18 @@
-"""Rewards for answers to a `GridTask`. Each is a JAX function from `Answers` to scores [B, G]."""
+"""Rewards for answers to a `GridTask`. Each is a JAX function from `Answers` to scores.
+
+A score is for a whole answer, [B, G], or for each of its moves, [B, G, S]. A move's score credits only its own tokens.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from softrl_jax.errors import UserError, blaming
-from softrl_jax.tasks.grid import Puzzles
+from softrl_jax.tasks.grid import GridTask, Puzzles
 from softrl_jax.tasks.grid_answers import parse
 
 
@@ -58,6 +61,34 @@ def order_reward(answers: Answers) -> jax.Array:
     return (first / (1 + distance)).sum((-2, -1)) / (answers.order >= 0).sum(-1)
 
 
+def right_moves_reward(answers: Answers) -> jax.Array:
+    """For each move, 1 if it writes the right value in an open cell."""
+    return (_first_moves(answers) & _filled_correctly(answers)[..., None]).any(-2)
+
+
+@runtime_checkable
+class Deducible(Protocol):
+    def forced_cells(self, clues: jax.Array, solution: jax.Array, filled: jax.Array) -> jax.Array:
+        """bool [cells]: the open cells of one puzzle that follow in one step from its clues and `filled` [cells]."""
+
+
+@dataclass(frozen=True)
+class ForcedMovesReward:
+    """For each move, 1 if it is right and its cell is forced by the moves before it. Where none is, any cell will do.
+
+    Unlike `order_reward`, it leaves the choice among forced cells free, so no arbitrary tie-break has to be learnt.
+    """
+
+    task: Deducible
+
+    def __call__(self, answers: Answers) -> jax.Array:
+        moves = jax.nn.one_hot(answers.cells, answers.solution.shape[-1], dtype=bool)  # [B, G, S, cells]
+        filled_before = jnp.cumsum(moves, -2) > moves
+        of_each_move = jax.vmap(self.task.forced_cells, (None, None, 0))
+        forced = jax.vmap(jax.vmap(of_each_move))(answers.clues, answers.solution, filled_before)
+        return right_moves_reward(answers) & ((forced & moves).any(-1) | ~forced.any(-1))
+
+
 def _first_moves(answers: Answers) -> jax.Array:
     """[B, G, cell to fill, move]: whether that move is the first in that cell."""
     order = answers.order[..., None]
@@ -85,19 +116,32 @@ class PuzzleReward:
         return self.name if self.name in ("solve", "order") else f"reward_{self.name}"
 
     def __call__(self, answers: Answers) -> jax.Array:
-        """float32 [B, G], with NaN where the reward does not apply."""
+        """float32 [B, G] or [B, G, S], with NaN where the reward does not apply."""
         with blaming(f"the reward '{self.name}' cannot be traced by JAX:"):
             found = self.function(answers)
-        wanted = answers.cells.shape[:2]
-        if not isinstance(found, jax.Array | np.ndarray) or found.shape != wanted:
+        by_move = answers.cells.shape
+        if not isinstance(found, jax.Array | np.ndarray) or found.shape not in (by_move[:2], by_move):
             given = f"shape {found.shape}" if hasattr(found, "shape") else type(found).__name__
-            raise UserError(f"the reward '{self.name}' must return an array [B, G], here {wanted}, not {given}")
-        return jnp.asarray(found, jnp.float32)
+            raise UserError(
+                f"the reward '{self.name}' must return an array [B, G] or [B, G, moves], "
+                f"here {by_move[:2]} or {by_move}, not {given}"
+            )
+        scores = jnp.asarray(found, jnp.float32)
+        return scores if scores.ndim == 2 else jnp.where(answers.order < 0, jnp.nan, scores)
 
 
 SOLVE = PuzzleReward("solve", solve_reward)
 ORDER = PuzzleReward("order", order_reward)
-BUILT_IN = {reward.name: reward for reward in (SOLVE, ORDER, PuzzleReward("cells", cells_reward))}
+_FOR_ANY_TASK = {"solve": solve_reward, "order": order_reward, "cells": cells_reward, "right": right_moves_reward}
+BUILT_IN = (*_FOR_ANY_TASK, "forced")
+
+
+def built_in(name: str, task: GridTask) -> PuzzleReward:
+    if name in _FOR_ANY_TASK:
+        return PuzzleReward(name, _FOR_ANY_TASK[name])
+    if not isinstance(task, Deducible):
+        raise UserError(f"the reward '{name}' knows only Zebra and Sudoku; for the task {task}, write one of your own")
+    return PuzzleReward(name, ForcedMovesReward(task))
 
 
 def reported(mixed: Sequence[PuzzleReward]) -> tuple[PuzzleReward, ...]:
@@ -105,7 +149,15 @@ def reported(mixed: Sequence[PuzzleReward]) -> tuple[PuzzleReward, ...]:
     return tuple({reward.name: reward for reward in (SOLVE, ORDER, *mixed)}.values())
 
 
-def score(rewards: Sequence[PuzzleReward], spelling: np.ndarray, tokens: jax.Array, puzzles: Puzzles) -> jax.Array:
-    """[B, G, C] for tokens [B, G, T] that answer puzzles [B, ...]."""
-    answers = Answers.read(spelling, tokens, puzzles)
-    return jnp.stack([reward(answers) for reward in rewards], -1)
+def score(rewards: Sequence[PuzzleReward], answers: Answers) -> jax.Array:
+    """[B, G, C]. A reward for each move counts with its mean."""
+    scores = [reward(answers) for reward in rewards]
+    return jnp.stack([x if x.ndim == 2 else jnp.nanmean(x, -1) for x in scores], -1)
+
+
+def score_moves(rewards: Sequence[PuzzleReward], answers: Answers) -> jax.Array:
+    """[B, G, S, C], with a whole answer's score on each of its moves. S is 1 if no reward is for each move."""
+    scores = [jnp.atleast_3d(reward(answers)) for reward in rewards]
+    if all(x.shape[-1] == 1 for x in scores):
+        return jnp.stack(scores, -1)
+    return jnp.stack([jnp.where(answers.order < 0, jnp.nan, x) for x in scores], -1)

@@ -3,12 +3,16 @@
 import functools
 import math
 from dataclasses import dataclass
+from typing import TypeVar
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from softrl_jax.errors import UserError
-from softrl_jax.tasks.grid import Puzzles, hash_sets
-from softrl_jax.tasks.grid_answers import compact_spelling
+from softrl_jax.tasks.grid import Puzzles, compact_spelling, hash_sets
+
+Array = TypeVar("Array", np.ndarray, jax.Array)
 
 
 @functools.cache
@@ -20,7 +24,7 @@ def _units(side: int) -> np.ndarray:
     return np.concatenate([kind == np.arange(side)[:, None] for kind in kinds]).astype(np.float32)
 
 
-def _candidates(grid: np.ndarray, side: int) -> np.ndarray:
+def _candidates(grid: Array, side: int) -> Array:
     """[N, values, cells]: what each empty cell (-1) of grids [N, cells] may still hold."""
     units = _units(side)
     placed = grid[:, None] == np.arange(side)[:, None]
@@ -28,12 +32,17 @@ def _candidates(grid: np.ndarray, side: int) -> np.ndarray:
     return (seen.reshape(placed.shape) == 0) & (grid[:, None] < 0)
 
 
-def _next_cell(grid: np.ndarray, side: int) -> np.ndarray:
-    """The lowest cell with one candidate; else the lowest that alone can hold a value in some unit; else -1."""
+def _singles(grid: Array, side: int) -> tuple[Array, Array]:
+    """[N, cells] twice: the cells with one candidate, and those that alone can hold a value in some unit."""
     units = _units(side)
     candidates = _candidates(grid, side)
     only_place = ((candidates.reshape(-1, side**2) @ units.T == 1) @ units).reshape(candidates.shape) > 0
-    forced = np.concatenate([candidates.sum(1) == 1, (candidates & only_place).any(1)], -1)
+    return candidates.sum(1) == 1, (candidates & only_place).any(1)
+
+
+def _next_cell(grid: np.ndarray, side: int) -> np.ndarray:
+    """The lowest cell of the first kind of `_singles`; else the lowest of the second; else -1."""
+    forced = np.concatenate(_singles(grid, side), -1)
     return np.where(forced.any(-1), forced.argmax(-1) % side**2, -1)
 
 
@@ -124,11 +133,17 @@ class Sudoku:
 
     def prompts(self, puzzles: Puzzles) -> np.ndarray:
         givens = puzzles.clues
-        tokens = np.where(givens[..., None] < 0, -1, self.spelling[np.arange(self.side**2), givens])
+        spelling = self.spelling[..., -1:] if self.encoding == "split" else self.spelling  # That token says it all.
+        tokens = np.where(givens[..., None] < 0, -1, spelling[np.arange(self.side**2), givens])
         return np.pad(tokens.reshape(len(givens), -1), [(0, 0), (0, 1)], constant_values=self.vocab_size - 1)
 
     def fingerprints(self, puzzles: Puzzles) -> np.ndarray:
         return hash_sets(np.where(puzzles.clues < 0, -1, self.side * np.arange(self.side**2) + puzzles.clues))
+
+    def forced_cells(self, clues: jax.Array, solution: jax.Array, filled: jax.Array) -> jax.Array:
+        grid = jnp.where(filled, solution, clues)[None]
+        naked, hidden = _singles(grid, self.side)
+        return (naked | hidden)[0]
 
     def describe(self, clues: np.ndarray) -> list[str]:
         return [f"{(clues >= 0).sum()} givens, in white; values count from 0"]

@@ -26,7 +26,7 @@ class Fixed(NamedTuple):
 class Rollouts(NamedTuple):
     sequences: Sequences
     sampler_log_probs: jax.Array  # [B, G, T]
-    rewards: jax.Array  # [B, G], NaN where missing.
+    rewards: jax.Array  # [B, G], NaN where missing. Or [B, G, S], for S equal spans of tokens that are scored apart.
     reference_log_probs: jax.Array | None = None  # [B, G, T]
 
 
@@ -35,7 +35,7 @@ class Prepared(NamedTuple):
 
     sequences: Sequences
     sampler_log_probs: Array  # [B, G, T]
-    advantages: Array  # [B, G]
+    advantages: Array  # [B, G], or [B, G, S] as the rewards are.
     weights: Array  # [B, G, T]: each token's share of the loss.
     shares: Array  # And of the metrics, which are means over tokens however the loss averages.
     old_log_probs: Array | None  # None while the weights are those that sampled.
@@ -68,7 +68,8 @@ class Learner:
             state, metrics = once(state)
         else:
             state, metrics = jax.lax.scan(once, state, length=self.updates_per_batch)
-        return state, jax.tree.map(jnp.mean, metrics) | rollout_metrics(rollouts.rewards, batch.sequences.mask.sum(-1))
+        rewards = jnp.nanmean(jnp.atleast_3d(rollouts.rewards), -1)
+        return state, jax.tree.map(jnp.mean, metrics) | rollout_metrics(rewards, batch.sequences.mask.sum(-1))
 
     def score(self, variables: Variables, sequences: Sequences) -> jax.Array:
         """Log-probabilities [B, G, T], a micro-batch at a time."""
@@ -83,9 +84,12 @@ class Learner:
 
     def weigh(self, rewards: Array, mask: Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         """What needs the whole batch: `Prepared`'s advantages, weights and shares."""
-        counted = jnp.isfinite(rewards)[..., None] & mask
+        rewards = jnp.asarray(rewards)
+        known = jnp.atleast_3d(jnp.isfinite(rewards))
+        counted = known.repeat(mask.shape[-1] // known.shape[-1], -1) & mask
         weights = token_weights(counted, self.grpo.average, self.max_new_tokens)
-        return advantages(jnp.asarray(rewards), self.grpo.scale), weights, token_weights(counted)
+        # Each span is compared with the same span of the group's other completions.
+        return advantages(rewards.swapaxes(1, -1), self.grpo.scale).swapaxes(1, -1), weights, token_weights(counted)
 
     def prepare(self, variables: Variables, rollouts: Rollouts) -> Prepared:
         sequences = rollouts.sequences
@@ -102,15 +106,25 @@ class Learner:
         # On-policy, π_old is the trainer's own figure and never the sampler's, so rounding cannot clip an update.
         old = jax.lax.stop_gradient(current) if batch.old_log_probs is None else jnp.asarray(batch.old_log_probs)
         reference = None if batch.reference_log_probs is None else jnp.asarray(batch.reference_log_probs)
-        advantage = jnp.asarray(batch.advantages)
-        weights = jnp.asarray(batch.weights)
-        found = self.policy_loss(current, old, reference, advantage, weights, self.grpo)
-        loss, by_token = found if isinstance(found, tuple) else (found, {})
+        loss, by_token = self._policy_loss(current, old, reference, jnp.asarray(batch.advantages), batch.weights)
         by_token = {**by_token, "sampler_gap": jnp.abs(old - batch.sampler_log_probs), "entropy": -old}
         if entropies is not None:
             loss -= self.grpo.entropy_coef * (batch.shares * entropies).sum()
             by_token["entropy"] = entropies
         return loss, {name: (batch.shares * values).sum() for name, values in by_token.items()}
+
+    def _policy_loss(
+        self, current: jax.Array, old: jax.Array, reference: jax.Array | None, advantage: jax.Array, weights: Array
+    ) -> tuple[jax.Array, Metrics]:
+        """The loss takes each span that has an advantage of its own for a completion: [B, G·S, T / S]."""
+        advantage = advantage.reshape(len(advantage), -1)
+        shape = current.shape
+        current, old, reference, by_span = jax.tree.map(
+            lambda x: jnp.reshape(x, (*advantage.shape, -1)), (current, old, reference, weights)
+        )
+        found = self.policy_loss(current, old, reference, advantage, by_span, self.grpo)
+        loss, metrics = found if isinstance(found, tuple) else (found, {})
+        return loss, {name: jnp.broadcast_to(x, current.shape).reshape(shape) for name, x in metrics.items()}
 
 
 def first_state(mesh: Mesh, optimizer: Optimizer, trainable: Variables, scales: Any = None) -> State:

@@ -4,7 +4,7 @@ To add a config key or to change a default, list it in `CHANGES` under a new `FO
 computes what older runs computed. Those runs then keep that value, and new ones get the default.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from flax.traverse_util import flatten_dict, unflatten_dict
@@ -57,8 +57,34 @@ CHANGES = (
     Change(2, ("instruct",), "testbed.leniency", 0.0),
     Change(2, ("evaluate",), "chat_template_kwargs", "{}"),
 )
-# Keys whose default differs from the value that older runs are given.
-NEW_DEFAULTS = {2: ("data.validation", "data.exclude_held_out", "model.export_dtype")}
+# The keys whose default has changed, each with its new defaults, or with None where any value may be one.
+NEW_DEFAULTS: dict[int, dict[str, tuple[Any, ...] | None]] = {
+    2: {
+        "data.validation": None,
+        "data.exclude_held_out": None,
+        "model.export_dtype": None,
+        "data.content": (True,),
+        "puzzles.tie_break": ("clue",),
+        "seeds": ((0, 1, 2, 3, 4),),
+    }
+}
+# The same, for what has changed in the configs of one recipe's smaller sizes.
+_NEW_SIZES: dict[int, dict[str, dict[str, tuple[Any, ...]]]] = {
+    2: {
+        "puzzles": {
+            "puzzles.encoding": ("split",),
+            "puzzles.test": (4096,),
+            "model.layers": (2,),
+            "model.max_length": (128,),
+            "sft.steps": (6000,),
+            "sft.batch_size": (64,),
+            "sft.order": ("any",),
+            "grpo.steps": (600, 200),
+            "grpo.prompts": (64,),
+            "grpo.group_size": (4,),
+        },
+    }
+}
 
 
 def upgraded_record(record: Record) -> Record:
@@ -71,12 +97,17 @@ def upgraded_record(record: Record) -> Record:
     return record
 
 
-def kept_values(record: Record) -> dict[str, Any]:
-    """The keys whose default has changed since the run began, with the values that it goes on with."""
+def kept_values(record: Record, current: Mapping[str, Any]) -> dict[str, Any]:
+    """Those keys of the flat config `current` that hold a default newer than the run, with the run's own values."""
     config = record["config"]
-    stored = flatten_dict(config.get("base", config), sep=".")
-    changed = [key for version, keys in NEW_DEFAULTS.items() if version > record["started_in"] for key in keys]
-    return {key: stored[key] for key in changed if key in stored}
+    stored = flatten_dict(config | config.get("base", {}), sep=".")
+    kept = {}
+    for version in range(record["started_in"] + 1, FORMAT_VERSION + 1):
+        changed = {**NEW_DEFAULTS[version], **_NEW_SIZES[version].get(stored["recipe"], {})}
+        for key in changed.keys() & stored.keys() & current.keys():
+            if (defaults := changed[key]) is None or current[key] in defaults:
+                kept[key] = tuple(stored[key]) if isinstance(stored[key], list) else stored[key]
+    return {key: value for key, value in sorted(kept.items()) if value != current[key]}
 
 
 def upgraded_memory(memory: dict[str, Any]) -> dict[str, Any]:

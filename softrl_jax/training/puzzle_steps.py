@@ -12,14 +12,15 @@ from flax import struct
 
 from softrl_jax.models.attention import PAD
 from softrl_jax.models.decoder import Caches, Decoder, Variables
+from softrl_jax.objectives import any_order
 from softrl_jax.objectives.grpo import token_weights
 from softrl_jax.objectives.mixing import Mixture, bootstrapped_scales
 from softrl_jax.policy.distribution import Sampling
 from softrl_jax.policy.sampler import Completions, Prompts, sample
 from softrl_jax.policy.scoring import FirstPass, Sequences
 from softrl_jax.tasks import grid_answers, grid_rewards
-from softrl_jax.tasks.grid import GridTask, Puzzles
-from softrl_jax.tasks.grid_rewards import PuzzleReward
+from softrl_jax.tasks.grid import GridTask, Puzzles, names_cell_first
+from softrl_jax.tasks.grid_rewards import Answers, PuzzleReward
 from softrl_jax.training.keys import step_key
 from softrl_jax.training.learner import Fixed, Learner, Rollouts, imitation_loss
 from softrl_jax.training.optimizer import Metrics, Optimizer, State
@@ -54,9 +55,13 @@ class PuzzlePolicy(NamedTuple):
         return completions._replace(ids=jnp.where(wanted, completions.ids, PAD))
 
 
+def read_answers(task: GridTask, ids: jax.Array, batch: Batch) -> Answers:
+    return Answers.read(task.spelling, ids, Puzzles(batch.clues, batch.solution, batch.order))
+
+
 def score_answers(task: GridTask, rewards: tuple[PuzzleReward, ...], ids: jax.Array, batch: Batch) -> jax.Array:
     """[B, G, C] for answers [B, G, T]."""
-    return grid_rewards.score(rewards, task.spelling, ids, Puzzles(batch.clues, batch.solution, batch.order))
+    return grid_rewards.score(rewards, read_answers(task, ids, batch))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 4))
@@ -83,19 +88,38 @@ def sample_and_score(
 @struct.dataclass
 class FineTuneStep:
     policy: PuzzlePolicy = struct.field(pytree_node=False)
-    solver_order: bool = struct.field(pytree_node=False)
+    order: str = struct.field(pytree_node=False)  # Of the cells: "solver", "random", or "any" for all orders at once.
     optimizer: Optimizer
     seed: Any
 
     def __call__(self, state: State, fixed: Fixed, validation: Batch, batch: Batch, step: Any) -> tuple[State, Metrics]:
-        order = batch.order
-        if not self.solver_order:
-            noise = jax.random.uniform(step_key(self.seed, "sft", step), order.shape)
-            order = jnp.take_along_axis(order, jnp.argsort(noise + (order < 0)), -1)
-        answers = grid_answers.spell(self.policy.task.spelling, batch.solution, order)[:, None]
+        if self.order != "solver":
+            noise = jax.random.uniform(step_key(self.seed, "sft", step), batch.order.shape)
+            shuffle = jnp.argsort(noise + (batch.order < 0))  # The padding stays last.
+            batch = batch._replace(order=jnp.take_along_axis(batch.order, shuffle, -1))
+        answers = grid_answers.spell(self.policy.task.spelling, batch.solution, batch.order)[:, None]
         sequences = Sequences.unpacked(Prompts.repeated(batch.prompts, 1), answers)
+        weights = token_weights(sequences.mask)
+        if self.order == "any":
+            return self.optimizer.update(state, self._any_order_loss, (sequences, weights, batch), step)
         loss = functools.partial(imitation_loss, self.policy.model)
-        return self.optimizer.update(state, loss, (sequences, token_weights(sequences.mask)), step)
+        return self.optimizer.update(state, loss, (sequences, weights), step)
+
+    def _any_order_loss(
+        self, variables: Variables, inputs: tuple[Sequences, jax.Array, Batch]
+    ) -> tuple[jax.Array, Metrics]:
+        sequences, weights, batch = inputs
+        model = self.policy.model
+        spelling = self.policy.task.spelling
+        moves = jnp.maximum(sequences.targets, 0).reshape(*batch.order.shape, -1)
+        logits = model.logits(variables, model.hidden(variables, sequences.layout)[0]).reshape(*moves.shape, -1)
+        shares = any_order.open_shares(batch.order >= 0)
+        losses = any_order.next_move_loss(logits, moves, shares)
+        if names_cell_first(spelling):
+            cells = jnp.maximum(batch.order, 0)
+            values = jnp.take_along_axis(batch.solution, cells, -1)
+            losses += any_order.open_values_loss(logits, jnp.asarray(spelling)[cells, :, -1], values, shares)
+        return (weights * losses.reshape(weights.shape)).sum(), {"tokens": (weights > 0).sum().astype(jnp.float32)}
 
 
 @struct.dataclass
@@ -120,10 +144,9 @@ class GrpoStep:
             first_pass = FirstPass.over(learner.model, state.trainable, prompts, learner.max_new_tokens)
         caches = first_pass.caches if first_pass else None
         completions = self.policy.sample(state.trainable, batch, self.group_size, learner.sampling, key, caches)
-        reported = grid_rewards.reported(self.rewards)
-        scores = score_answers(self.policy.task, reported, completions.ids, batch)
-        components = jnp.stack([scores[..., reported.index(reward)] for reward in self.rewards], -1)
-        rewards = self.mixture(components, state.scales)
+        answers = read_answers(self.policy.task, completions.ids, batch)
+        components = grid_rewards.score_moves(self.rewards, answers)
+        rewards = jax.vmap(self.mixture, (2, None), 2)(components, state.scales)
 
         sequences = Sequences.unpacked(prompts, completions.ids)
         reference = learner.score_reference(fixed, sequences)
@@ -131,6 +154,8 @@ class GrpoStep:
         state, metrics = learner.update(
             state, fixed, Rollouts(sequences, completions.log_probs, rewards, reference), step
         )
+        reported = grid_rewards.reported(self.rewards)
+        scores = grid_rewards.score(reported, answers)
         means = scores.mean((0, 1), where=jnp.isfinite(scores))
         metrics |= {reward.metric: mean for reward, mean in zip(reported, means, strict=True)}
         metrics |= {f"{reward.name}_scale": scale for reward, scale in zip(self.rewards, state.scales, strict=True)}

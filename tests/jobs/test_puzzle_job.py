@@ -102,7 +102,7 @@ def test_a_checkpoint_scores_as_its_run_did(puzzle_run):
     stored = json.loads((puzzle_run / "results.json").read_text())
     results, samples = score_checkpoint(job, str(puzzle_run), None)
     after = job.headline(stored).after
-    assert list(after) == ["test_accuracy", "sampled_accuracy", "order_score"]
+    assert list(after) == ["test_accuracy", "sampled_accuracy", "order_score", "validation_accuracy"]
     assert (results["accuracy"], results["order_score"]) == (after["test_accuracy"], after["order_score"])
     assert results["checkpoint"] == "grpo 6" and len(samples) == 16
 

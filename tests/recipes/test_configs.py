@@ -23,7 +23,10 @@ def test_every_config_loads_in_both_sizes(path):
         ("--config.grpo.steps=many", "takes int values"),
         ("--config.grpo.scale=std", "must be group or batch or none"),
         ("--config.reward.solve_weight=99", "between 0 and 1"),
-        ("--config.reward.functions=solve,ordre", "takes solve, order, cells or FILE.py:NAME, not 'ordre'"),
+        (
+            "--config.reward.functions=solve,ordre",
+            "order, cells, right, forced or FILE.py:NAME, not 'ordre'",
+        ),
         ("--config.reward.functions=solve,solve", "two rewards named 'solve'"),
         ("--config.reward.functions=()", "one or more rewards"),
         ("--config.reward.functions=solve,absent.py:f", "cannot load absent.py:f"),

@@ -5,6 +5,7 @@ import itertools
 import pickle
 import shutil
 
+import jax
 import numpy as np
 import pytest
 from hypothesis import given
@@ -14,6 +15,7 @@ from softrl_jax import UserError
 from softrl_jax.jobs.puzzle_data import PuzzleData
 from softrl_jax.tasks import grid_answers, grid_rewards
 from softrl_jax.tasks.grid import Puzzles
+from softrl_jax.tasks.grid_rewards import Answers
 from softrl_jax.tasks.puzzle_sets import SPLITS, cached_split, distinct_puzzles
 from softrl_jax.tasks.sudoku import Sudoku
 from softrl_jax.tasks.zebra import generator, solver, spelling
@@ -72,6 +74,37 @@ def test_the_solver_takes_the_fewest_clues_then_the_lowest_cell():
     text += "= LHS c 0 2 RHS c 2 2 CLUE_END = LHS c 1 0 RHS c 0 0 CLUE_END ANSWER "
     puzzle = spelling.from_tokens(text + " ".join(f"{a} {h} {h}" for a in range(3) for h in range(3)))[1]
     assert solver.solve(puzzle.clues, puzzle.solution.reshape(1, 3, 3)).tolist() == [[4, 0, 3, 5, 6, 7, 8, 1, 2]]
+
+
+def test_the_tie_break_by_clue_takes_the_value_that_is_mentioned_first():
+    # Each of the first three clues places one value, and their houses are the last, the middle and the first.
+    text = "".join(f"= LHS c {index} {index} RHS n 0 {index} CLUE_END " for index in (2, 1, 0))
+    text += "ANSWER " + " ".join(f"{a} {h} {h}" for a in range(3) for h in range(3))
+    puzzle = spelling.from_tokens(text)[1]
+    orders = {x: solver.solve(puzzle.clues, puzzle.solution.reshape(1, 3, 3), tie_break=x) for x in ("cell", "clue")}
+    assert (orders["cell"][0, :3].tolist(), orders["clue"][0, :3].tolist()) == ([0, 4, 8], [8, 4, 0])
+
+
+def test_the_tie_break_changes_no_puzzle_and_leaves_a_constant_order_nothing_to_gain():
+    by_cell, by_clue = (Zebra(3, 3, tie_break=x).generate(np.random.default_rng(0)) for x in ("cell", "clue"))
+    assert np.array_equal(by_cell.clues, by_clue.clues) and np.array_equal(by_cell.solution, by_clue.solution)
+    scores = [grid_answers.order_baselines(x.order)["best_constant_order_score"] for x in (by_cell, by_clue)]
+    assert scores[0] > 0.6 and scores[1] < 0.4
+
+
+@pytest.mark.parametrize(("houses", "attributes"), [(3, 3), (4, 3)])
+def test_a_forced_cell_follows_from_one_clue(houses, attributes):
+    worlds = np.array(list(itertools.product(itertools.permutations(range(houses)), repeat=attributes)))
+    found = puzzles(30, houses, attributes)
+    filled = np.random.default_rng(0).random(found.solution.shape) < 0.3
+    forced = jax.jit(jax.vmap(Zebra(houses, attributes).forced_cells))(found.clues, found.solution, filled)
+    follows = np.zeros_like(filled)
+    for row, tokens in enumerate(tokens_of(found, houses, attributes)):
+        clues, cells = brute_force(tokens, worlds)
+        cells = np.array(cells)[np.argsort(found.order[row])]
+        left = clues & cells[filled[row]].all(0)
+        follows[row] = ~(left[:, None] & ~cells).any(-1).all(0) & ~filled[row]
+    assert not (forced & ~follows).any() and forced.sum() > 0.7 * follows.sum()
 
 
 def test_order_and_fingerprint_ignore_the_order_of_clues():
@@ -179,8 +212,8 @@ def rewards(moves, names=("solve", "order")):
     table = Zebra(3, 3).spelling
     tokens = np.concatenate([[9, 9, 9] if move is None else table[move] for move in moves])
     puzzle = Puzzles(np.zeros((1, 1), int), np.arange(9)[None] % 3, np.arange(9)[None])
-    chosen = [grid_rewards.BUILT_IN[name] for name in names]
-    return grid_rewards.score(chosen, table, tokens[None, None], puzzle)[0, 0].tolist()
+    chosen = [grid_rewards.built_in(name, Zebra(3, 3)) for name in names]
+    return grid_rewards.score(chosen, Answers.read(table, tokens[None, None], puzzle))[0, 0].tolist()
 
 
 def test_rewards_by_hand():
@@ -201,17 +234,32 @@ def test_cell_accuracy_counts_a_cells_first_move():
     assert rewards([(0, 1), *right[:8]], ["cells"]) == pytest.approx([7 / 9])
 
 
+def test_moves_are_scored_one_by_one_and_only_a_forced_one_earns_that_reward():
+    task = Sudoku(4, "split")
+    solution = np.array([[0, 1, 2, 3, 2, 3, 0, 1, 1, 0, 3, 2, 3, 2, 1, 0]])
+    # With the first row's first three cells given, only its last is forced.
+    puzzle = Puzzles(np.where(np.arange(16) < 3, solution, -1), solution, np.array([[3, 15, 14, 13, -1]]))
+    answers = np.array([[(15, 0), (3, 3), (3, 3), (14, 0), (0, 0)]])
+    tokens = task.spelling[answers[..., 0], answers[..., 1]].reshape(1, 1, -1)
+    chosen = [grid_rewards.built_in(name, task) for name in ("cells", "right", "forced")]
+    scores = grid_rewards.score_moves(chosen, Answers.read(task.spelling, tokens, puzzle))[0, 0].T
+    np.testing.assert_equal(np.asarray(scores), [[0.5] * 4 + [np.nan], [1, 1, 0, 0, np.nan], [0, 1, 0, 0, np.nan]])
+
+
 def test_order_baselines():
     baselines = grid_answers.order_baselines(np.tile(np.roll(np.arange(9), 2), (5, 1)))
     assert baselines == pytest.approx({"random_order_score": 0.365, "best_constant_order_score": 1}, abs=1e-3)
 
 
-@pytest.mark.parametrize("task", [Zebra(3, 3), Zebra(4, 3, "compact"), Sudoku(4, "compact"), Sudoku(9)], ids=repr)
+@pytest.mark.parametrize("task", [Zebra(3, 3), Zebra(4, 3, "compact"), Sudoku(4, "split"), Sudoku(9)], ids=repr)
 def test_a_solvers_answer_earns_full_rewards(task):
     found = task.generate(np.random.default_rng(0)).take(slice(20))
     answers = grid_answers.spell(task.spelling, found.solution.astype(int), found.order.astype(int))
-    scores = grid_rewards.score(list(grid_rewards.BUILT_IN.values()), task.spelling, answers[:, None], found)
-    assert (np.asarray(scores) == 1).all()
+    # Zebra's solver draws more from one clue than the reward does, and so may prefer a cell that earns nothing.
+    names = [name for name in grid_rewards.BUILT_IN if name != "forced" or isinstance(task, Sudoku)]
+    chosen = [grid_rewards.built_in(name, task) for name in names]
+    scores = jax.jit(lambda: grid_rewards.score(chosen, Answers.read(task.spelling, answers[:, None], found)))()
+    np.testing.assert_allclose(scores, 1, rtol=1e-6)
     assert task.prompts(found).max() < task.vocab_size
 
 

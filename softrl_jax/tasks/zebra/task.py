@@ -2,14 +2,17 @@
 
 import re
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from softrl_jax.errors import UserError
-from softrl_jax.tasks.grid import Puzzles, hash_sets
-from softrl_jax.tasks.grid_answers import compact_spelling
+from softrl_jax.tasks.grid import Puzzles, compact_spelling, hash_sets
 from softrl_jax.tasks.zebra import files, generator, spelling
 from softrl_jax.tasks.zebra.clues import ENDS, SIZES, pairs
+
+if TYPE_CHECKING:
+    import jax
 
 _SENTENCES = (
     "{} is with {}",
@@ -80,6 +83,11 @@ class Zebra:
 
     def fingerprints(self, puzzles: Puzzles) -> np.ndarray:
         return hash_sets(self._pairs_as_ids(puzzles))
+
+    def forced_cells(self, clues: "jax.Array", solution: "jax.Array", filled: "jax.Array") -> "jax.Array":
+        from softrl_jax.tasks.zebra.forced import forced_cells
+
+        return forced_cells(clues, solution.reshape(self.shape), filled.reshape(self.shape)).ravel()
 
     def describe(self, clues: np.ndarray) -> list[str]:
         def name(operand: int) -> str:
