@@ -5,7 +5,7 @@ INSTALL = $(VENV)/bin/python -m pip install --quiet --no-compile
 # Packages are installed uncompiled, which is quick, so Python must keep what it compiles: the tests start many processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: small test test-all lint fit accelerator
+.PHONY: small test test-all lint reference fit accelerator
 
 small: $(VENV)/.installed
 	$(VENV)/bin/python -m experiments.zebra --config=configs/mix_099.py:small
@@ -20,6 +20,9 @@ lint: $(VENV)/.tools
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+
+reference: $(VENV)/.installed
+	$(VENV)/bin/python docs/reference/generate.py
 
 # Compiles the papers' size for 8 H100s, and checks that it fits. It needs no GPU.
 fit: $(VENV)/.installed

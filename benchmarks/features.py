@@ -110,7 +110,7 @@ def scoring(folder: Path) -> Iterator[Figure]:
             {"key": index, "prompt": prompt, "response": f"{index} {text} \\boxed{{{index}/{count}}}"}
             | {"instruction_id_list": [item.kind for item in items], "kwargs": [item.arguments for item in items]}
             | {"answer": f"\\frac{{{index}}}{{{count}}}"}
-            for index, (prompt, items) in enumerate(generator.generate(count, 1))
+            for index, (prompt, items) in enumerate(generator.generate(count, 1, with_content=False))
         ]
         write_json_lines(path := f"{folder}/rows.jsonl", rows)
         options = {"benchmark": name, "model": None, "data": path, "responses": path}

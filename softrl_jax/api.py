@@ -139,6 +139,17 @@ def evaluate(
     """Scores a model's responses: `reward` is the weighted sum, and `reward_<name>` each part. Nothing is written.
 
     It also gives `intervals`, the share that was `cut_off`, and the `responses` with their scores.
+
+    Args:
+        max_new_tokens: The token limit of a response.
+        temperature: 0 is greedy.
+        samples: Responses to each prompt.
+        batch_size: Responses that are written at once.
+        seed: Of the samples.
+        dtype: Of matrix products, "bfloat16" or "float32".
+        chat: Give a text prompt as a user's message, where the model has a chat template.
+        chat_template_kwargs: Variables for that template, such as {"enable_thinking": False}.
+        stop_strings: Texts that end a response.
     """
     with process.settings(tune_process):
         from softrl_jax.jobs import scoring_alone
@@ -168,14 +179,16 @@ def audit(
     dtype: str = "bfloat16",
     tune_process: bool = True,
 ) -> dict[str, Any]:
-    """Measures a judge against labels, whose rows have a prompt, `response`, `criterion` and `label`.
+    """Measures a judge against labels, and finds the criteria that pass responses which deserve nothing.
 
-    Given prompts with checklists in their place, it returns `probes`: the criteria that pass responses which deserve
-    nothing. `probes` is how many prompts are tried, by default 16 without labels and none with them.
-    With a second judge to `compare`, `comparison` lists where the two disagree.
-
-    With `holistic` it is also asked about whole responses, and `theory` says which of the two rewards should give the
-    better gradient from a step of `samples` responses.
+    Args:
+        judge: From `verifiers.remote`, `.local` or `.from_function`.
+        labels: Rows with a prompt, `response`, `criterion` and `label`; or prompts with checklists, for probes alone.
+        compare: A second judge. `comparison` then lists where the two disagree.
+        probes: How many prompts are probed. The default is 16 without labels, and none with them.
+        holistic: Also ask about whole responses. `theory` then says which reward should give the better gradient.
+        samples: The responses in a training step, for that.
+        seed: Of a local judge's votes.
     """
     with process.settings(tune_process):
         from softrl_jax.jobs import auditing

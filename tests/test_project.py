@@ -1,11 +1,9 @@
-"""The package's layering, and the docs' agreement with the code."""
+"""The package's layering."""
 
 import ast
-import re
 
 import pytest
 
-from softrl_jax.recipes import puzzle_config, settings, text_config
 from tests.support import ROOT
 
 PACKAGE = ROOT / "softrl_jax"
@@ -32,16 +30,3 @@ def test_imports_run_one_way(path):
     layers = {name.split(".")[1] for name in found if name.startswith("softrl_jax.")}
     assert layers <= set(LAYERS[: LAYERS.index(path.stem) + 1])
     assert path.stem == "recipes" or not any(name.startswith("ml_collections") for name in found)
-
-
-def test_the_reference_has_every_config_key_and_no_other():
-    page = (ROOT / "docs/config.md").read_text().partition("## A run's folder")[0]
-    documented, prefixes = set(), []
-    for cell in re.findall(r"^\|(.*?)\|", page, re.MULTILINE):
-        names = re.findall(r"`([\w.]+)`", cell)
-        if cell.strip().startswith("key"):  # A table's header, which names the sections that its keys are in.
-            prefixes = names or [""]
-        else:
-            documented |= {prefix + name for prefix in prefixes for name in names}
-    configs = puzzle_config.defaults(), text_config.defaults(), text_config.api_defaults(trains_verifier=True)
-    assert documented == {key for config in configs for key in settings.flatten(config)}

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from softrl_jax.data.writing import write_json, write_json_lines
+from softrl_jax.data.writing import plain, write_json, write_json_lines
 from softrl_jax.errors import UserError
 from softrl_jax.jobs import evaluators, text_data, text_results
 from softrl_jax.jobs.base import Headline, Results
@@ -77,7 +77,7 @@ class TextJob:
             for scorer in started.scoring.scorers.values():
                 scorer.forecast(self.mixture, self.scale_prompts)
             if not run.checkpoints("grpo").steps():
-                _audit(started)
+                started.scoring.memory |= _predicted_error(_audit(started))
             phase = self._phase(started)
             state = first_state(policy.lm.mesh, started.grpo.optimizer, policy.trainable)
             state = train(phase, state, run, self.compute.profile)
@@ -238,3 +238,8 @@ def _audit(started: _Started, inquiry: Inquiry | None = None) -> dict[str, Any] 
     """Of the first reward that has labels."""
     reports = (scorer.audit(started.policy, started.run, inquiry) for scorer in started.scoring.scorers.values())
     return next(filter(None, reports), None)
+
+
+def _predicted_error(audit: Mapping[str, Any] | None) -> dict[str, float]:
+    """What the theory expects of this run's gradient, where the audit has applied it."""
+    return {"predicted_error": plain(audit["predicted_error"])} if audit and "predicted_error" in audit else {}

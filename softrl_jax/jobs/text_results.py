@@ -12,7 +12,7 @@ from softrl_jax.jobs.text_data import TextData
 
 # In order of preference: the rules cannot be fooled as a verifier can.
 _MAIN = ("oracle_item_pass", "reward")
-_ALSO = ("verifier_item_pass", "verifier_balanced_accuracy")
+_ALSO = ("verifier_item_pass", "verifier_balanced_accuracy", "verifier_specificity")
 
 
 def of_run(
@@ -27,7 +27,7 @@ def of_run(
         results = {"before": unmeasured | before["figures"], "after": unmeasured | after["figures"]}
         results |= changes(before, after)
         samples = after["samples"] or samples
-    results |= {name: memory[name] for name in ("scales", "best") if name in memory}
+    results |= {name: memory[name] for name in ("scales", "best", "predicted_error") if name in memory}
     rewards = [row["reward"] for row in metrics if row.get("reward") is not None]
     if span := -(-len(rewards) // 10):
         results["training_reward"] = {"first_tenth": np.mean(rewards[:span]), "last_tenth": np.mean(rewards[-span:])}
@@ -41,6 +41,8 @@ def headline(results: Results) -> Headline:
     if "reward" not in after and (training := results.get("training_reward")):
         before["training_reward"] = training["first_tenth"]
         after["training_reward"] = training["last_tenth"]
+    if "predicted_error" in results:
+        after["predicted_error"] = results["predicted_error"]
     return Headline(before, after)
 
 

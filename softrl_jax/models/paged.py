@@ -76,7 +76,7 @@ class Tile(NamedTuple):
 
     rows: int  # As readers of their own pages.
     teams: int  # Or pages of a prompt, which also read with many queries.
-    pages: tuple[int, ...]  # As many turns as there are of the first count, then of the next, and so on.
+    pages: tuple[int, ...]  # As many iterations as there are of the first count, then of the next, and so on.
 
 
 class _Sums(NamedTuple):
@@ -145,14 +145,14 @@ def _read(q: jax.Array, positions: jax.Array, tables: Tables, pool: Pool, window
 
 
 def _read_some(
-    q: jax.Array, positions: jax.Array, tables: Tables, pool: Pool, window: Reach, turns: Sequence[int]
+    q: jax.Array, positions: jax.Array, tables: Tables, pool: Pool, window: Reach, page_counts: Sequence[int]
 ) -> _Sums:
     """As `_read`, for a tile's readers, with sums [S, readers, size, H, R, ...]."""
     dtype = q.dtype.name
     q = jnp.moveaxis(q, 3, 1)  # [S, H, readers, size, R, D]
 
-    def add_pages(first: jax.Array | int, count: int, turn: jax.Array, sums: _Sums) -> _Sums:
-        pages, starts, counts = (jax.lax.dynamic_slice_in_dim(x, first + turn * count, count, 2) for x in tables)
+    def add_pages(first: jax.Array | int, count: int, iteration: jax.Array, sums: _Sums) -> _Sums:
+        pages, starts, counts = (jax.lax.dynamic_slice_in_dim(x, first + iteration * count, count, 2) for x in tables)
         offsets = jnp.arange(PAGE)
         key_positions = jnp.where(offsets < counts[..., None], starts[..., None] + offsets, 2**30)
         distance = positions[..., None] - jax.lax.collapse(key_positions, 2)[:, :, None]
@@ -170,9 +170,9 @@ def _read_some(
     # Starting above `_HIDDEN` gives hidden keys no weight, even for a query that sees nothing.
     sums = _Sums(zeros + _HIDDEN / 2, zeros, jnp.zeros(q.shape))
     done = jnp.int32(0)
-    for count in turns:
+    for count in page_counts:
         # Only the last count may read past the end.
-        times = -((done - needed) // count) if count == turns[-1] else (needed - done) // count
+        times = -((done - needed) // count) if count == page_counts[-1] else (needed - done) // count
         sums = jax.lax.fori_loop(0, times, functools.partial(add_pages, done, count), sums)
         done += times * count
     return _Sums(*(jnp.moveaxis(x, 1, 3) for x in sums))

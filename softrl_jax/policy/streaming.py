@@ -26,7 +26,7 @@ _FEWEST_ENTRIES = 64  # Of a table.
 _FEWEST_SLOTS = 16  # With fewer, a step's time is that of reading the weights.
 # A CPU works on what its caches hold. An accelerator takes all readers at once, as each turn of a loop holds it up.
 _CPU_TILE = Tile(rows=8, teams=2, pages=(8, 1))
-_CPU_PREFILL_PAGES = 6
+_CPU_PREFILL_PAGES = 6, 16  # A quarter as many as there are slots, within these bounds.
 _TILE = Tile(rows=1024, teams=1024, pages=(16,))
 _PREFILL_PAGES = 128
 
@@ -55,8 +55,14 @@ class Sizes(NamedTuple):
         fewer = {round_up(slots * quarters // 4, _FEWEST_SLOTS) for quarters in (1, 2, 3)}
         if not budget.repays_a_program(slots * max_new_tokens // 4):
             fewer = set()
-        tile, prefill_pages = (_CPU_TILE, _CPU_PREFILL_PAGES) if budget.on_cpu else (_TILE, _PREFILL_PAGES)
-        first_new_tokens = min(max_new_tokens, _CPU_FIRST_NEW_TOKENS) if budget.on_cpu else max_new_tokens
+        if budget.on_cpu:
+            tile = _CPU_TILE
+            prefill_pages = int(np.clip(slots // 4, *_CPU_PREFILL_PAGES))
+            first_new_tokens = min(max_new_tokens, _CPU_FIRST_NEW_TOKENS)
+        else:
+            tile = _TILE
+            prefill_pages = _PREFILL_PAGES
+            first_new_tokens = max_new_tokens
         first_pages = slots * pages_for(first_new_tokens + _FIRST_PROMPT_TOKENS)
         return cls(
             slots=(slots, *sorted((size for size in fewer if 0 < size < slots), reverse=True)),

@@ -184,7 +184,7 @@ class Call:
 
 def refuse_other_names(options: Mapping[str, Any]) -> None:
     if hints := [f"{name} is {_FOR_TRL_OPTIONS[name]}" for name in options if name in _FOR_TRL_OPTIONS]:
-        raise UserError(f"these are TRL's names; here {', '.join(hints)}. See 'Coming from TRL' in docs/own-data.md")
+        raise UserError(f"these are TRL's names; here {', '.join(hints)}. See docs/from-trl.md")
     for name in _AMBIGUOUS.keys() & options.keys():
         raise UserError(
             f"training's {name} is {_AMBIGUOUS[name]}; for the evaluation's, set 'evaluation.{name}' in config"

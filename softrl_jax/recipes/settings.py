@@ -163,11 +163,15 @@ def check(config: ConfigDict) -> None:
             raise UserError(f"config key '{key}' must be {wanted}, not {value!r}")
 
 
+def choices_for(key: str) -> tuple[str, ...]:
+    """Empty unless the key takes one of a few texts."""
+    return next((choices for name, choices in _CHOICES.items() if f".{key}".endswith(f".{name}")), ())
+
+
 def _wanted(key: str, value: Any) -> str | None:
     """What a value should be, if it is not that."""
-    for name, choices in _CHOICES.items():
-        if f".{key}".endswith(f".{name}") and value not in choices:
-            return " or ".join(choice or "empty" for choice in choices)
+    if (choices := choices_for(key)) and value not in choices:
+        return " or ".join(choice or "empty" for choice in choices)
     if type(value) not in (int, float):
         return None
     if key.endswith("fsdp"):

@@ -50,7 +50,7 @@ def comparison(
     for index, (plot, (title, values)) in enumerate(zip(axes, panels.items(), strict=True)):
         means, margins = np.array(values).T
         plot.errorbar(means, range(len(labels)), xerr=np.nan_to_num(margins), fmt="o", capsize=3, markersize=4)
-        shown = [_text(label) * (index % 4 == 0) for label in labels]
+        shown = [_text(label) if index % 4 == 0 else "" for label in labels]
         plot.set(yticks=range(len(labels)), yticklabels=shown, ylim=(len(labels) - 0.5, -0.5))
         plot.set_title(_text(title).replace("_", " "), fontsize=9, loc="left")
         plot.grid(axis="y", color="#eeeeee")

@@ -5,7 +5,7 @@ from typing import Any
 
 
 def grids(sample: Mapping[str, Any]) -> dict[str, list[list[dict[str, Any]]]]:
-    """A puzzle's cells as the solver and as the model filled them: value, turn, and whether the value is right."""
+    """A puzzle's cells as the solver and as the model filled them: value, move, and whether the value is right."""
     solution = [value for row in sample["solution"] for value in row]
     columns = len(sample["solution"][0])
     wanted = [cell for cell in sample["solver_order"] if cell >= 0]
@@ -14,11 +14,11 @@ def grids(sample: Mapping[str, Any]) -> dict[str, list[list[dict[str, Any]]]]:
         filled: dict[int, dict[str, Any]] = {}
         for cell, value in moves:
             if cell in wanted and cell not in filled:
-                turn = len(filled) + 1
+                move = len(filled) + 1
                 filled[cell] = {
                     "value": value,
-                    "turn": turn,
-                    "late": turn / len(wanted),
+                    "move": move,
+                    "late": move / len(wanted),
                     "wrong": value != solution[cell],
                 }
         cells = [

@@ -25,7 +25,7 @@ def names_of(rewards: Sequence[Reward]) -> list[str]:
 
 
 def merged(by_reward: Mapping[str, Mapping[str, Value]]) -> dict[str, Value]:
-    """Every reward's values under one roof. A key that is already taken gets the later reward's name in front."""
+    """Every reward's values in one mapping. A key that is already taken gets the later reward's name in front."""
     found: dict[str, Value] = {}
     for name, values in by_reward.items():
         found |= {f"{name}_{key}" if key in found else key: value for key, value in values.items()}

@@ -50,11 +50,11 @@ def demonstration(constraints: tuple[Constraint, ...], obedience: float, rng: ra
 def lenient_verdict(constraint: Constraint, response: str, leniency: float) -> float:
     """The chance of Yes from a judge that leans to it.
 
-    It is `leniency` for a near miss, which has the word but not at the start or the end that was asked for, and a third
+    It is `leniency` for a near miss, which has the word but not at the start or the end that was asked for, and 0.4
     of that for any other miss. So a response can fool this judge by holding the word anywhere.
     """
     word = constraint.arguments["word"]
     if RULES[constraint.kind](response, word):
         return _SURE_YES
     is_near_miss = constraint.kind in ("words:start", "words:end") and word in response.split()
-    return leniency if is_near_miss else leniency / 3
+    return leniency if is_near_miss else 0.4 * leniency

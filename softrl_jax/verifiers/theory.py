@@ -1,4 +1,4 @@
-"""The error of checklist and holistic policy gradients, in closed form. docs/verifiers.md has the derivation."""
+"""The error of checklist and holistic policy gradients, in closed form. docs/audit.md has the derivation."""
 
 from typing import NamedTuple
 
