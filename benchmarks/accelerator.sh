@@ -5,11 +5,11 @@ set -eux
 JAX_PLATFORMS=cuda,cpu python -m pytest --noconftest tests/models/test_fused_attention.py
 python -m benchmarks.peak
 python -m experiments.sweep --config=configs/sweep_mix.py
-python -m experiments.sweep --config=configs/sweep_scaling.py
+python -m experiments.sweep --config=configs/sweep_sudoku.py
+python -m experiments.zebra --config=configs/order_best.py
 python -m experiments.zebra --config=configs/mix_099.py
 python -m experiments.zebra --config=configs/mix_100.py
-python -m experiments.sweep --config=configs/sweep_holistic.py:small
 python -m experiments.sweep --config=configs/sweep_sverl.py:small --workdir=runs/sweep_sverl_larger \
-    --config.seeds=0,1,2,3,4 --config.testbed.layers=4 --config.testbed.width=256 --config.grpo.learning_rate=1e-4
+    --config.testbed.layers=4 --config.testbed.width=256 --config.grpo.learning_rate=1e-4
 python -m benchmarks.large_run
 python -m benchmarks.compare zebra_large smol_large 1.7b --peers trl

@@ -1,5 +1,7 @@
 """The puzzle recipe's defaults. docs/config.md explains each key."""
 
+from typing import Any
+
 from ml_collections import ConfigDict
 
 from softrl_jax.recipes import settings
@@ -63,3 +65,11 @@ def defaults(size: str = "") -> ConfigDict:
         }
     ).lock()
     return settings.sized(config, size, {"": {}, "small": _SMALL})
+
+
+def by_move(reward: str) -> dict[str, Any]:
+    """The changes that mix the solve reward evenly with a reward for each move.
+
+    Advantages are scaled by the batch, so that the two weights still count in a group where one reward ties.
+    """
+    return {"reward.functions": ("solve", reward), "reward.solve_weight": 0.5, "grpo.scale": "batch"}

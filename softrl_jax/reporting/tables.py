@@ -62,9 +62,10 @@ def summarise(arms: Sequence[Arm], paper_start: float | None = None) -> Table:
 
 
 def _shared_start(arms: Sequence[Arm]) -> BySeed:
-    """The figures before training that every arm began with."""
-    start = {seed: figures for arm in reversed(arms) for seed, figures in arm.start.items()}
-    pairs = [(start[seed], figures) for arm in arms for seed, figures in arm.start.items()]
+    """The figures before training that every arm began with. An arm that does not train, as a control, has no say."""
+    trained = [arm for arm in arms if arm.by_seed != arm.start] or arms
+    start = {seed: figures for arm in reversed(trained) for seed, figures in arm.start.items()}
+    pairs = [(start[seed], figures) for arm in trained for seed, figures in arm.start.items()]
     return {
         seed: {name: value for name, value in figures.items() if all(a.get(name) == b.get(name) for a, b in pairs)}
         for seed, figures in start.items()

@@ -74,13 +74,14 @@ _NEW_SIZES: dict[int, dict[str, dict[str, tuple[Any, ...]]]] = {
         "puzzles": {
             "puzzles.encoding": ("split",),
             "puzzles.test": (4096,),
-            "model.layers": (2,),
+            "model.layers": (2, 1),
             "model.max_length": (128,),
-            "sft.steps": (6000,),
+            "sft.steps": (6000, 3000),
             "sft.batch_size": (64,),
             "sft.order": ("any",),
-            "grpo.steps": (600, 200),
-            "grpo.prompts": (64,),
+            "grpo.steps": (600, 200, 800),
+            "grpo.learning_rate": (5e-4,),
+            "grpo.prompts": (64, 32),
             "grpo.group_size": (4,),
         },
     }
