@@ -28,6 +28,7 @@ TINY_PUZZLES = {
     "model.layers": 1,
     "model.width": 16,
     "model.heads": 2,
+    "puzzles.encoding": "compact",  # An untrained model makes some valid moves in it.
     "puzzles.train": 60,
     "puzzles.validation": 16,
     "puzzles.test": 16,

@@ -148,7 +148,10 @@ def test_more_epochs_go_on_at_a_constant_rate_and_log_a_checklists_verdicts(tiny
         ({"chat_template": "chatml"}, "neither Jinja text nor"),
         ({"evaluate_every": 0}, "needs evaluate_every"),
         ({"validation": None}, "something to measure"),
-        ({"keep_best": "reward"}, "no evaluation measures 'reward'; there are validation_cut_off, "),
+        (
+            {"keep_best": "reward"},
+            "no evaluation measures 'reward'; there are validation_copied_share, validation_cut_off, ",
+        ),
         ({"lora_alpha": 32}, "need model.lora_rank"),
         ({"report_to": "mlflow"}, "takes wandb and trackio"),
     ],

@@ -110,7 +110,7 @@ def test_an_edited_task_gets_its_own_puzzles_and_fine_tuned_model(tmp_path):
         (
             "< 0).mean(-1)",
             "< 0).mean()",
-            "the reward 'malformed' must return an array [B, G], here (8, 4), not shape ()",
+            "must return an array [B, G] or [B, G, moves], here (8, 4) or (8, 4, 3), not shape ()",
         ),
         ("< 0).mean(-1)", "< 0).mean(-1).T", "not shape (4, 8)"),
         ("< 0).mean(-1)", "< 0)[:, :, 0].reshape(-1, 4)", "the reward 'malformed' must return"),

@@ -44,6 +44,14 @@ def test_the_full_size_steps_lower_for_pods_with_splash(tmp_path, chip, devices,
             assert sum(math.prod(leaf.shape) for leaf in weights) > 1.9e9
 
 
+def test_a_plan_counts_only_the_adapted_matrices(tmp_path):
+    def trained_bytes(**overrides):
+        config = config_for(tmp_path, "soft_rlvr", layers=2, **{"model.lora_rank": "8", **overrides})
+        return plan(config, 1, accelerators.NAMED["h100"], 16).budget.memory.gradients
+
+    assert trained_bytes(**{"model.lora_targets": "q_proj"}) == 8 * 2 * 8 * (4096 + 4096) < trained_bytes()
+
+
 def test_the_estimate_needs_no_weights_and_ends_in_json(command, tmp_path, capsys):
     found = plan(config_for(tmp_path, "soft_rlvr"), 8, accelerators.NAMED["h100"], 512)
     assert found.estimate()["kept"] == pytest.approx(8.03e9 * 12 / 8, rel=0.01) and found.budget.sampling_tensor == 1

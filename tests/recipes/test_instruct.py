@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 
+from softrl_jax import cli
 from softrl_jax.errors import UserError
 from softrl_jax.jobs.evaluators import RewardEvaluator
 from softrl_jax.recipes import instruct
@@ -24,6 +25,9 @@ def test_soft_rlvr_audits_first_and_logs_the_oracle_beside_the_verifier(command,
     for stage in ("before", "after"):
         assert results[stage]["verifier_balanced_accuracy"] == report["overall"]["balanced_accuracy"]
         assert 0 < results[stage]["oracle_item_pass"] < 1 and 0 <= results[stage]["verifier_item_pass"] <= 1
+    error = report["theory"]["checklist"]
+    assert results["predicted_error"] == report["predicted_error"]
+    assert error["variance"] is None or report["predicted_error"] == error["squared_bias"] + error["variance"]
     assert len(series(tmp_path, "grpo", "oracle_reward")) == len(series(tmp_path, "grpo", "reward")) == 4
 
 
@@ -31,6 +35,14 @@ def test_the_oracle_arm_rewards_the_true_pass_rate_and_learns(tmp_path):
     results = run("oracle", tmp_path, {"grpo.steps": 30, "grpo.learning_rate": 0.01, "checkpoint_every": 0})
     np.testing.assert_allclose(series(tmp_path, "grpo", "reward"), series(tmp_path, "grpo", "oracle_reward"), rtol=1e-5)
     assert results["after"]["oracle_item_pass"] > results["before"]["oracle_item_pass"]
+
+
+@pytest.mark.slow
+def test_the_hard_testbeds_verifier_starts_fair_and_leans_to_yes(tmp_path):
+    config = cli.load_config("sverl_frozen:hard", {"grpo.steps": "0"})[0]
+    before = instruct.job(config).run(str(tmp_path))["before"]
+    assert 0.7 < before["verifier_balanced_accuracy"] < 0.85
+    assert before["verifier_sensitivity"] > before["verifier_specificity"] + 0.2
 
 
 def test_an_evaluation_that_fails_saves_the_step_and_is_made_up(tmp_path, monkeypatch):

@@ -23,6 +23,12 @@ def test_arms_that_start_apart_are_each_paired_with_their_own_start():
     ]
 
 
+def test_a_control_that_does_not_train_leaves_the_others_their_start():
+    trained = tables.Arm("a", {0: {"x": 0.5}}, start={0: {"x": 0.1}})
+    control = tables.Arm("b", {0: {"x": 0.3}}, start={0: {"x": 0.3}})
+    assert tables.cells(tables.summarise([trained, control]))[1][:3] == ["start", "1", "0.100"]
+
+
 def test_a_gain_is_paired_over_the_prompts_that_both_evaluations_scored():
     before, after = Ratio.of(np.array([0, 10, np.nan, 5])), Ratio.of(np.array([1, 13, 100, np.nan]))
     assert before.interval() == pytest.approx([5 - 4.303 * 5 / 3**0.5, 5 + 4.303 * 5 / 3**0.5], rel=1e-3)

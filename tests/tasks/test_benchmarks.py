@@ -4,11 +4,15 @@ import json
 
 import pytest
 
+from softrl_jax.data.examples import Constraint
 from softrl_jax.jobs.benchmarks import Benchmark
 from softrl_jax.policy.chat import Reply
 from softrl_jax.reporting.intervals import wilson
+from softrl_jax.runtime.digests import digest_of_value
+from softrl_jax.tasks import words
 from softrl_jax.tasks.instructions import generator, rules
 from softrl_jax.tasks.instructions.wording import constraint
+from softrl_jax.verifiers import oracle
 from tests.support import rows_of, write_rows
 
 ENGLISH = "the weather is lovely and we are going for a walk"
@@ -122,7 +126,7 @@ def test_wilson_by_hand():
 
 
 def test_generated_constraints_can_all_be_met_at_once():
-    prompts = generator.generate(500, 0)
+    prompts = generator.generate(500, 0, with_content=False)
     assert {len(constraints) for _, constraints in prompts} == {1, 2, 3, 4, 5}
     assert {item.kind for _, constraints in prompts for item in constraints} == set(generator.KINDS)
     text = "We should always think about what they would have wanted, and the things that were there. Nothing more."
@@ -134,6 +138,23 @@ def test_generated_constraints_can_all_be_met_at_once():
     ]
     # The language detector misjudges a few short texts.
     assert all("english" in kind for kind, _ in unmet) and len(unmet) < 15, unmet
+
+
+def test_repeating_a_built_in_prompt_meets_neither_criterion_on_content():
+    for text, (*_, answer, own_words) in generator.generate(1500, 0) + generator.generate(300, 0, held_out=True):
+        assert not oracle.passes(answer, text) and not oracle.passes(own_words, text), text
+        response = generator.edited_to_meet("Here is something else. It goes on.", [answer])
+        assert oracle.passes(answer, response) and oracle.passes(own_words, response)
+
+
+def test_without_content_the_prompts_are_those_of_stored_runs():
+    assert digest_of_value([text for text, _ in generator.generate(200, 0, with_content=False)]) == "5619463498e3344b"
+
+
+def test_a_lenient_judge_is_fooled_by_a_word_in_the_wrong_place():
+    start = Constraint("words:start", {"word": "cat"}, "start cat")
+    chances = [words.lenient_verdict(start, response, 0.9) for response in ("cat dog", "dog cat", "dog hen")]
+    assert chances == pytest.approx([0.97, 0.9, 0.36])
 
 
 def test_generated_prompts_are_not_ifevals_nor_shared_between_splits(public_data):

@@ -4,6 +4,7 @@ import logging
 from types import SimpleNamespace
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -169,3 +170,13 @@ def test_a_uniform_model_differs_across_rows_and_steps_and_compiles_once(caplog,
     assert len(np.unique(np.reshape(seen, (-1, 4)), axis=0)) == 3 * 4 * 8
     for program in ("gradient", "apply", "decode", "prefill", "log_probs"):
         assert caplog.text.count(f"Finished XLA compilation of jit({program})") == 1
+
+
+def test_a_reward_for_each_move_credits_only_its_own_tokens():
+    model, _ = tiny_decoder()
+    learner = Learner(model, 4, Optimizer(0.0), Grpo(scale="none"), Sampling())
+    rewards = np.array([[[1, 0], [0, 0], [np.nan, 3]]])  # Three answers of two moves.
+    advantage, weights, _ = learner.weigh(rewards, np.ones((1, 3, 4), bool))
+    zeros = jnp.zeros((1, 3, 4))
+    gradient = jax.grad(lambda x: learner._policy_loss(x, zeros, None, advantage, weights)[0])(zeros)
+    np.testing.assert_allclose(-10 * gradient[0], np.repeat([[0.5, -1], [-0.5, -1], [0, 2]], 2, -1), atol=1e-6)

@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 from flax.traverse_util import flatten_dict
 
-from softrl_jax import UserError
+from softrl_jax import UserError, cli
 from softrl_jax.policy import decoding, streaming
 from softrl_jax.recipes import puzzle_config, settings, text_config
+from softrl_jax.recipes.resuming import as_started
 from softrl_jax.training import migrations
 from softrl_jax.training.identity import stored_record
 from tests.support import ROOT, flags_of, rows_of, series
@@ -90,6 +91,15 @@ def test_a_soft_sverl_run_goes_on_as_it_would_have_and_keeps_its_defaults(comman
 def test_every_key_that_was_added_has_a_migration(folder, defaults):
     upgraded = flatten_dict(stored_record(ROOT / "tests" / folder)["config"], sep=".")
     assert upgraded.keys() == settings.flatten(defaults()).keys()
+
+
+def test_a_stored_run_keeps_a_default_that_has_changed_but_not_a_value_that_the_user_has():
+    def kept(**overrides):
+        config = as_started(cli.load_config("mix_099:small", overrides)[0], str(ROOT / "tests/format_1"))
+        return config.puzzles.tie_break, config.puzzles.encoding, config.sft.order, config.grpo.steps
+
+    assert kept() == ("cell", "compact", "random", 20)
+    assert kept(**{"grpo.steps": "40", "sft.order": "solver"}) == ("cell", "compact", "solver", 40)
 
 
 def test_a_renamed_key_keeps_its_value_in_a_sweep_too(monkeypatch):
