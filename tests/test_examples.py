@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.support import ROOT
 
 
@@ -13,6 +15,7 @@ def output_of(script, model, mock, folder):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_a_rubric_judge_with_a_penalty_and_a_sweep(tiny_model, mock, tmp_path):
     rows = [line.split() for line in output_of("rubric_sweep.py", tiny_model, mock, tmp_path).splitlines()[-4:]]
     assert [row[0] for row in rows] == ["start", *(f"learning_rate={rate}" for rate in (1e-6, 3e-6, 1e-5))]

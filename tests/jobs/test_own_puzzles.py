@@ -149,6 +149,7 @@ def test_a_users_reward_cannot_take_a_built_in_ones_name(tmp_path):
     assert [reward.metric for reward in job.rewards] == ["solve", "reward_mine_order"]
 
 
+@pytest.mark.slow
 def test_the_example(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["puzzle_reward.py", "--toy", f"--workdir={tmp_path}"])
     example = runpy.run_path(str(ROOT / "examples/puzzle_reward.py"), run_name="__main__")

@@ -135,6 +135,7 @@ print("found", json.dumps(found), flush=True)
 """
 
 
+@pytest.mark.slow
 def test_train_joins_two_tasks_which_share_the_first_ones_errors_and_wait_for_its_export(tiny_model, tmp_path):
     first, second = as_two_tasks(TRAINING, tiny_model, tmp_path / "run", own_caches=tmp_path)
     assert "the disk is full" in first.pop("error") and "the disk is full" in second.pop("error")

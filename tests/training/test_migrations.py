@@ -98,8 +98,8 @@ def test_a_stored_run_keeps_a_default_that_has_changed_but_not_a_value_that_the_
         config = as_started(cli.load_config("mix_099:small", overrides)[0], str(ROOT / "tests/format_1"))
         return config.puzzles.tie_break, config.puzzles.encoding, config.sft.order, config.grpo.steps
 
-    assert kept() == ("cell", "compact", "random", 20)
-    assert kept(**{"grpo.steps": "40", "sft.order": "solver"}) == ("cell", "compact", "solver", 40)
+    assert kept() == ("cell", "shah", "random", 20)
+    assert kept(**{"grpo.steps": "40", "sft.order": "solver"}) == ("cell", "shah", "solver", 40)
 
 
 def test_a_renamed_key_keeps_its_value_in_a_sweep_too(monkeypatch):
