@@ -92,7 +92,7 @@ def stepper(workload: Workload) -> tuple[Any, Any]:
     step = GrpoStep(PuzzlePolicy(policy.model, task), rewards, workload.group_size, mixture, learner, 0)
     member = Member(step, state, fixed, lambda step: Batch(ids[indices_at(step)], cells, cells, cells))
     no_validation = Batch(None, None, None, None)
-    phase, state = device_phase([member], no_validation, policy.mesh, 1, name="", steps=STEPS, checkpoint_every=0)
+    phase, state = device_phase([member], no_validation, 0, policy.mesh, 1, name="", steps=STEPS, checkpoint_every=0)
     return phase.advance, state
 
 

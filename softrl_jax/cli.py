@@ -84,7 +84,7 @@ def parse_config(flags: argparse.ArgumentParser, recipe: str | None = None) -> t
         join_hosts(arguments)
         from softrl_jax.recipes.resuming import as_started
 
-        config = as_started(config, arguments.workdir)
+        config = as_started(config, arguments.workdir, overrides)
     return config, arguments
 
 

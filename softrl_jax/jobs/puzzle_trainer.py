@@ -126,6 +126,7 @@ class PuzzleTrainer:
         return device_phase(
             members,
             self.validation,
+            len(self.splits["validation"].arrays.order),
             self.mesh,
             settings.log_every,
             name=name,
@@ -171,12 +172,6 @@ class PuzzleTrainer:
             for row in range(len(cells))
         ]
         return results, samples
-
-    def validation_accuracy(self, variables: Variables) -> float:
-        """Greedy. Settings are to be chosen by this, and not by the test accuracy."""
-        request = self.validation, 1, Sampling(greedy=True), jax.random.key(0)
-        _, solved = to_host(sample_and_score(self.policy, (grid_rewards.SOLVE,), variables, *request))
-        return float(solved[: len(self.splits["validation"].arrays.order)].mean())
 
     def _batches(self, phase: str, size: int) -> Callable[[int], Batch]:
         arrays = self.splits["train"].arrays

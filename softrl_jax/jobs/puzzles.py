@@ -21,7 +21,8 @@ from softrl_jax.tasks.user_task import UserTask
 from softrl_jax.training import dashboards, reuse
 from softrl_jax.training.explaining import reported
 from softrl_jax.training.identity import Identity, stored_record
-from softrl_jax.training.loop import train
+from softrl_jax.training.loop import Phase, train
+from softrl_jax.training.optimizer import State
 from softrl_jax.training.run_folder import checkpoints_of, open_run
 
 log = logging.getLogger(__name__)
@@ -48,8 +49,7 @@ class PuzzleJob(PuzzleSettings):
             test = trainer.splits["test"]
             phase, state = trainer.phase("sft", [trainer.sft_member()])
             state = reuse.train_once(phase, state, run, trainer.sft_cache_entry(), self.compute.profile)
-            results: Results = {"sft": trainer.score(state.trainable, test)[0]}
-            results["sft"]["validation_accuracy"] = trainer.validation_accuracy(state.trainable)
+            results: Results = {"sft": trainer.score(state.trainable, test)[0] | _validated(phase, state)}
             log.info("after fine-tuning: %s", {name: round(results["sft"][name], 3) for name in _HEADLINE})
 
             member, scales = trainer.grpo_member(state.trainable)
@@ -58,7 +58,7 @@ class PuzzleJob(PuzzleSettings):
             phase, state = trainer.phase("grpo", [member])
             state = train(phase, state, run, self.compute.profile)
             results["grpo"], samples = trainer.score(state.trainable, test)
-            results["grpo"]["validation_accuracy"] = trainer.validation_accuracy(state.trainable)
+            results["grpo"] |= _validated(phase, state)
             results |= {"scales": scales, "baselines": grid_answers.order_baselines(test.arrays.order)}
 
             run.write("samples.jsonl", write_json_lines, samples)
@@ -90,6 +90,12 @@ def score_checkpoint(job: PuzzleJob, run_folder: str, data: str | None) -> tuple
     count = len(split.arrays.order)
     details = {"intervals": {"accuracy": wilson(accuracy, count)}, "prompts": count, "checkpoint": f"{phase} {step}"}
     return {"accuracy": accuracy, **results, **details}, samples
+
+
+def _validated(phase: Phase, state: State) -> Results:
+    """Settings are to be chosen by this, and not by the test accuracy."""
+    assert phase.evaluate
+    return {name: float(value) for name, value in phase.evaluate(state, phase.steps).items()}
 
 
 def _task_fingerprint(job: PuzzleJob) -> dict[str, str]:

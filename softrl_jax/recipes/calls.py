@@ -129,7 +129,7 @@ class Call:
     def job(self, workdir: str) -> TextJob:
         options = dict(self.options)
         loss = options.pop("loss") if callable(options.get("loss")) else None
-        config = as_started(self._config(options | ({"grpo.loss": name_of(loss)} if loss else {})), workdir)
+        config = self._config(options | ({"grpo.loss": name_of(loss)} if loss else {}), workdir)
         settings.check(config)
         section = config.reward
         splits = self.data.splits(config.data.validation)
@@ -158,13 +158,13 @@ class Call:
         paths = [*self.data.paths, *(job.model.source.name for job in jobs)]
         return Sweep(Identity(config, paths=paths, reward_was_fixed=self.reward_was_fixed), members)
 
-    def _config(self, options: Mapping[str, Any]) -> ConfigDict:
+    def _config(self, options: Mapping[str, Any], workdir: str) -> ConfigDict:
         judges = [reward.judge for reward in self.rewards if isinstance(reward, ChecklistReward)]
         config = text_config.api_defaults(trains_verifier=any(isinstance(x, InProcessJudge) for x in judges))
-        if isinstance(self.data.validation, int):
-            config.data.validation = self.data.validation
         keys = settings.flatten(config)
         changes = {_whole_key(name, keys): value for name, value in options.items()}
+        if isinstance(self.data.validation, int):
+            changes.setdefault("data.validation", self.data.validation)
         if changes.get("grpo.epochs") and "grpo.steps" in changes:
             raise UserError("steps and epochs both say how long to train; give one")
         if isinstance(ratio := changes.get("grpo.warmup_steps"), float) and 0 < ratio < 1:
@@ -179,7 +179,7 @@ class Call:
             "reward.code": digest(*sources),
             "reward.weights": weights_for(self.rewards, self.weights),
         }
-        return settings.change(config, record)
+        return as_started(settings.change(config, record), workdir, changes)
 
 
 def refuse_other_names(options: Mapping[str, Any]) -> None:

@@ -155,8 +155,8 @@ class ChecklistScorer(Scorer):
             rates = report["overall"] if against.judged is against.gold else report["theory"]["holistic_rates"]
             self._rates = {0: rates}
             if "theory" in report:
-                error = report["theory"]["checklist" if against.judged is against.gold else "holistic"]
-                report["predicted_error"] = error["squared_bias"] + error["variance"]
+                reward = "checklist" if against.judged is against.gold else "holistic"
+                report["predicted_error"] = report["theory"][reward]["total"]
             accuracy = rates["balanced_accuracy"]
             advice = "; that is near chance, so its reward will teach little" if accuracy < 0.6 else ""
             logging.getLogger(__name__).info("audit: balanced accuracy %.2f%s", accuracy, advice)

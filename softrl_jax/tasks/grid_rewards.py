@@ -126,8 +126,7 @@ class PuzzleReward:
                 f"the reward '{self.name}' must return an array [B, G] or [B, G, moves], "
                 f"here {by_move[:2]} or {by_move}, not {given}"
             )
-        scores = jnp.asarray(found, jnp.float32)
-        return scores if scores.ndim == 2 else jnp.where(answers.order < 0, jnp.nan, scores)
+        return jnp.asarray(found, jnp.float32)
 
 
 SOLVE = PuzzleReward("solve", solve_reward)
@@ -150,14 +149,22 @@ def reported(mixed: Sequence[PuzzleReward]) -> tuple[PuzzleReward, ...]:
 
 
 def score(rewards: Sequence[PuzzleReward], answers: Answers) -> jax.Array:
-    """[B, G, C]. A reward for each move counts with its mean."""
-    scores = [reward(answers) for reward in rewards]
-    return jnp.stack([x if x.ndim == 2 else jnp.nanmean(x, -1) for x in scores], -1)
+    """[B, G, C]"""
+    return by_answer([reward(answers) for reward in rewards], answers)
 
 
-def score_moves(rewards: Sequence[PuzzleReward], answers: Answers) -> jax.Array:
+def by_answer(scores: Sequence[jax.Array], answers: Answers) -> jax.Array:
+    """[B, G, C], from what C rewards returned. A reward for each move counts with its mean."""
+    return jnp.stack([x if x.ndim == 2 else jnp.nanmean(_on_moves(x, answers), -1) for x in scores], -1)
+
+
+def by_move(scores: Sequence[jax.Array], answers: Answers) -> jax.Array:
     """[B, G, S, C], with a whole answer's score on each of its moves. S is 1 if no reward is for each move."""
-    scores = [jnp.atleast_3d(reward(answers)) for reward in rewards]
-    if all(x.shape[-1] == 1 for x in scores):
-        return jnp.stack(scores, -1)
-    return jnp.stack([jnp.where(answers.order < 0, jnp.nan, x) for x in scores], -1)
+    if all(x.ndim == 2 for x in scores):
+        return by_answer(scores, answers)[:, :, None]
+    return jnp.stack([_on_moves(x, answers) for x in scores], -1)
+
+
+def _on_moves(scores: jax.Array, answers: Answers) -> jax.Array:
+    """[B, G, S], with NaN past an answer's end."""
+    return jnp.where(answers.order < 0, jnp.nan, jnp.atleast_3d(scores))

@@ -9,13 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from softrl_jax.models.decoder import Variables
 from softrl_jax.policy.distribution import Sampling
 from softrl_jax.runtime.mesh import Mesh, batch_sharding, build_sharded, to_devices
 from softrl_jax.tasks.grid_rewards import SOLVE
 from softrl_jax.training.learner import Fixed
 from softrl_jax.training.loop import Phase
 from softrl_jax.training.optimizer import Metrics, State, compiled_update
-from softrl_jax.training.puzzle_steps import Batch, FineTuneStep, GrpoStep, sample_and_score, take_steps
+from softrl_jax.training.puzzle_steps import Batch, FineTuneStep, GrpoStep, PuzzlePolicy, sample_and_score, take_steps
 
 
 class Member(NamedTuple):
@@ -27,19 +28,23 @@ class Member(NamedTuple):
     batch_at: Callable[[int], Batch]
 
 
-def _validate(step: FineTuneStep | GrpoStep, state: State, validation: Batch) -> Metrics:
-    greedy = Sampling(greedy=True)
-    _, solved = sample_and_score(step.policy, (SOLVE,), state.trainable, validation, 1, greedy, jax.random.key(0))
-    return {"validation_accuracy": solved.mean()}
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _accuracy(policy: PuzzlePolicy, count: int, stacked: bool, trainable: Variables, validation: Batch) -> jax.Array:
+    """Of greedy answers to the first `count` puzzles. The others only fill up the last batch."""
+
+    def of_member(variables: Variables) -> jax.Array:
+        greedy = Sampling(greedy=True)
+        _, solved = sample_and_score(policy, (SOLVE,), variables, validation, 1, greedy, jax.random.key(0))
+        return solved[:count].mean()
+
+    return jax.vmap(of_member, spmd_axis_name="sweep")(trainable) if stacked else of_member(trainable)
 
 
-_validate_one = jax.jit(_validate)
-_validate_members = jax.jit(jax.vmap(_validate, (0, 0, None), spmd_axis_name="sweep"))
 _take_members_steps = jax.vmap(take_steps, (0, 0, 0, None, 0, None, None), spmd_axis_name="sweep")
 
 
 def device_phase(
-    members: Sequence[Member], validation: Batch, mesh: Mesh, stride: int, **fields: Any
+    members: Sequence[Member], validation: Batch, validation_count: int, mesh: Mesh, stride: int, **fields: Any
 ) -> tuple[Phase, State]:
     """The phase and its first state. With several members, each array gains a first axis that runs over them."""
     stacked = len(members) > 1
@@ -55,6 +60,7 @@ def device_phase(
         stack = functools.partial(jax.tree.map, lambda *leaves: jnp.stack(leaves))
         state, fixed = build_sharded(mesh, stack, *[(member.state, member.fixed) for member in members], stacked=True)
     program = compiled_update(_take_members_steps if stacked else take_steps, state)
+    policy = members[0].step.policy
     sources = [member.batch_at for member in members]
 
     @functools.lru_cache(1)
@@ -69,6 +75,6 @@ def device_phase(
         return outputs
 
     def evaluate(state: State, _: int) -> Metrics:
-        return (_validate_members if stacked else _validate_one)(step, state, validation)
+        return {"validation_accuracy": _accuracy(policy, validation_count, stacked, state.trainable, validation)}
 
     return Phase(advance=advance, stride=stride, evaluate=evaluate, members=len(members), **fields), state

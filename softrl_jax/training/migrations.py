@@ -1,7 +1,7 @@
 """Brings what an earlier format version stored up to date.
 
-To add a config key or to change a default, list it in `CHANGES` under a new `FORMAT_VERSION`, with the value that
-computes what older runs computed. Those runs then keep that value, and new ones get the default.
+To add a config key, list it in `CHANGES` under a new `FORMAT_VERSION`, with the value that computes what older runs
+computed. To change a default, list it in `CHANGED_DEFAULTS`. Older runs then keep their values.
 """
 
 from collections.abc import Callable, Mapping
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from flax.traverse_util import flatten_dict, unflatten_dict
 
+from softrl_jax.data.writing import plain
 from softrl_jax.runtime.digests import digest_of_value
 
 FORMAT_VERSION = 2
@@ -57,34 +58,25 @@ CHANGES = (
     Change(2, ("instruct",), "testbed.leniency", 0.0),
     Change(2, ("evaluate",), "chat_template_kwargs", "{}"),
 )
-# The keys whose default has changed, each with its new defaults, or with None where any value may be one.
-NEW_DEFAULTS: dict[int, dict[str, tuple[Any, ...] | None]] = {
-    2: {
-        "data.validation": None,
-        "data.exclude_held_out": None,
-        "model.export_dtype": None,
-        "data.content": (True,),
-        "puzzles.tie_break": ("clue",),
-        "seeds": ((0, 1, 2, 3, 4),),
-    }
-}
-# The same, for what has changed in the configs of one recipe's smaller sizes.
-_NEW_SIZES: dict[int, dict[str, dict[str, tuple[Any, ...]]]] = {
-    2: {
-        "puzzles": {
-            "puzzles.encoding": ("split",),
-            "puzzles.test": (4096,),
-            "model.layers": (2, 1),
-            "model.max_length": (128,),
-            "sft.steps": (6000, 3000),
-            "sft.batch_size": (64,),
-            "sft.order": ("any",),
-            "grpo.steps": (600, 200, 800),
-            "grpo.learning_rate": (5e-4,),
-            "grpo.prompts": (64, 32),
-            "grpo.group_size": (4,),
-        },
-    }
+# Each default that has changed in some shipped config: what an earlier format had, and what today's has.
+CHANGED_DEFAULTS: dict[str, list[tuple[Any, Any]]] = {
+    "seeds": [((0, 1, 2), (0, 1, 2, 3, 4))],
+    "data.validation": [(0, 256), (0, 64), (0, 32)],
+    "data.exclude_held_out": [(False, True)],
+    "data.content": [(False, True)],
+    "model.export_dtype": [("float32", "")],
+    "puzzles.tie_break": [("cell", "clue")],
+    "puzzles.encoding": [("compact", "split")],
+    "puzzles.test": [(8192, 4096), (2048, 4096)],
+    "model.layers": [(3, 2), (3, 1)],
+    "model.max_length": [(64, 128)],
+    "sft.steps": [(2100, 6000), (600, 3000)],
+    "sft.batch_size": [(128, 64)],
+    "sft.order": [("random", "any")],
+    "grpo.steps": [(1000, 600), (240, 200), (200, 800)],
+    "grpo.learning_rate": [(3e-4, 5e-4)],
+    "grpo.prompts": [(128, 64), (128, 32)],
+    "grpo.group_size": [(8, 4)],
 }
 
 
@@ -99,16 +91,17 @@ def upgraded_record(record: Record) -> Record:
 
 
 def kept_values(record: Record, current: Mapping[str, Any]) -> dict[str, Any]:
-    """Those keys of the flat config `current` that hold a default newer than the run, with the run's own values."""
+    """The old defaults that a run began with, for the keys of the flat config `current` that have the new ones."""
+    if record["started_in"] == FORMAT_VERSION:
+        return {}
     config = record["config"]
     stored = flatten_dict(config | config.get("base", {}), sep=".")
     kept = {}
-    for version in range(record["started_in"] + 1, FORMAT_VERSION + 1):
-        changed = {**NEW_DEFAULTS[version], **_NEW_SIZES[version].get(stored["recipe"], {})}
-        for key in changed.keys() & stored.keys() & current.keys():
-            if (defaults := changed[key]) is None or current[key] in defaults:
-                kept[key] = tuple(stored[key]) if isinstance(stored[key], list) else stored[key]
-    return {key: value for key, value in sorted(kept.items()) if value != current[key]}
+    for key in sorted(CHANGED_DEFAULTS.keys() & stored.keys() & current.keys()):
+        for old, new in CHANGED_DEFAULTS[key]:
+            if stored[key] == plain(old) and current[key] == new:
+                kept[key] = old
+    return kept
 
 
 def upgraded_memory(memory: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The weights being trained, and one update of them."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -48,7 +49,8 @@ class Optimizer:
         return State(trainable, self._transform(0).init(trainable), scales)
 
     def update(self, state: State, loss: Loss, batch: object, step: ArrayLike) -> tuple[State, Metrics]:
-        gradients, metrics = summed_gradients(loss, state.trainable, batch, self.micro_batches)
+        of_part = functools.partial(gradient_of, loss, state.trainable)
+        gradients, metrics = sum_over_micro_batches(of_part, batch, self.micro_batches)
         state, applied = self.apply(state, gradients, step)
         return state, metrics | applied
 
@@ -118,12 +120,14 @@ def split_batch(batch: Batch, count: int) -> Batch:
     return jax.tree.map(lambda x: x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1), batch)
 
 
-def summed_gradients(loss: Loss, trainable: Variables, batch: object, micro_batches: int) -> tuple[Variables, Metrics]:
-    def of_part(part: object) -> tuple[Variables, Metrics]:
-        (value, metrics), gradients = jax.value_and_grad(loss, has_aux=True)(trainable, part)
-        return gradients, {"loss": value, **metrics}
+def gradient_of(loss: Loss, trainable: Variables, batch: object, weight: ArrayLike = 1) -> tuple[Variables, Metrics]:
+    """Of the weighted loss. The metrics, with the loss among them, are not weighted."""
 
-    return sum_over_micro_batches(of_part, batch, micro_batches)
+    def weighted(variables: Variables) -> tuple[jax.Array, Metrics]:
+        value, metrics = loss(variables, batch)
+        return value * weight, {"loss": value, **metrics}
+
+    return jax.grad(weighted, has_aux=True)(trainable)
 
 
 def compiled_update(update: Callable[..., Any], state: Sums, in_place: bool = True) -> jax.stages.Wrapped:

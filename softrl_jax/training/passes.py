@@ -19,7 +19,7 @@ from softrl_jax.models.decoder import Variables
 from softrl_jax.policy.budget import evenly
 from softrl_jax.policy.language_model import LanguageModel
 from softrl_jax.runtime.mesh import batch_shards, build_sharded, to_host
-from softrl_jax.training.optimizer import Metrics, Optimizer, State, compiled_update
+from softrl_jax.training.optimizer import Metrics, Optimizer, State, compiled_update, gradient_of
 
 
 class PassLoss:
@@ -54,13 +54,7 @@ def in_passes(lm: LanguageModel, batch: Any, trunk_tokens: int) -> list[Any]:
 def gradient(
     loss: PassLoss, trainable: Variables, frozen: Variables, batch: Any, weight: ArrayLike
 ) -> tuple[Variables, Metrics]:
-    """Of the weighted loss. The metrics are not weighted."""
-
-    def weighted(own: Variables) -> tuple[jax.Array, Metrics]:
-        value, metrics = loss(frozen | own, batch)
-        return value * weight, {"loss": value, **metrics}
-
-    return jax.grad(weighted, has_aux=True)(trainable)
+    return gradient_of(lambda own, part: loss(frozen | own, part), trainable, batch, weight)
 
 
 @functools.partial(jax.jit, donate_argnums=0)

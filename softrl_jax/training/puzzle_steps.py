@@ -145,7 +145,9 @@ class GrpoStep:
         caches = first_pass.caches if first_pass else None
         completions = self.policy.sample(state.trainable, batch, self.group_size, learner.sampling, key, caches)
         answers = read_answers(self.policy.task, completions.ids, batch)
-        components = grid_rewards.score_moves(self.rewards, answers)
+        reported = grid_rewards.reported(self.rewards)
+        scores = {reward.name: reward(answers) for reward in reported}
+        components = grid_rewards.by_move([scores[reward.name] for reward in self.rewards], answers)
         rewards = jax.vmap(self.mixture, (2, None), 2)(components, state.scales)
 
         sequences = Sequences.unpacked(prompts, completions.ids)
@@ -154,9 +156,8 @@ class GrpoStep:
         state, metrics = learner.update(
             state, fixed, Rollouts(sequences, completions.log_probs, rewards, reference), step
         )
-        reported = grid_rewards.reported(self.rewards)
-        scores = grid_rewards.score(reported, answers)
-        means = scores.mean((0, 1), where=jnp.isfinite(scores))
+        of_answers = grid_rewards.by_answer(list(scores.values()), answers)
+        means = of_answers.mean((0, 1), where=jnp.isfinite(of_answers))
         metrics |= {reward.metric: mean for reward, mean in zip(reported, means, strict=True)}
         metrics |= {f"{reward.name}_scale": scale for reward, scale in zip(self.rewards, state.scales, strict=True)}
         return state, metrics

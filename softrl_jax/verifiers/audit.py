@@ -117,5 +117,5 @@ def compare_with_holistic(
     }
     totals = {name: error.total for name, error in errors.items() if np.isfinite(error.total)}
     favours = min(totals, key=totals.__getitem__, default="neither") if not np.isnan(judges).any() else "unknown"
-    figures = {name: error._asdict() for name, error in errors.items()}
+    figures = {name: error._asdict() | {"total": error.total} for name, error in errors.items()}
     return {"favours": favours, "items": items, "samples": samples, "holistic_rates": holistic, **figures}

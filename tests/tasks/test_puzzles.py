@@ -242,7 +242,9 @@ def test_moves_are_scored_one_by_one_and_only_a_forced_one_earns_that_reward():
     answers = np.array([[(15, 0), (3, 3), (3, 3), (14, 0), (0, 0)]])
     tokens = task.spelling[answers[..., 0], answers[..., 1]].reshape(1, 1, -1)
     chosen = [grid_rewards.built_in(name, task) for name in ("cells", "right", "forced")]
-    scores = grid_rewards.score_moves(chosen, Answers.read(task.spelling, tokens, puzzle))[0, 0].T
+    read = Answers.read(task.spelling, tokens, puzzle)
+    assert grid_rewards.score(chosen, read)[0, 0].tolist() == [0.5, 0.5, 0.25]
+    scores = grid_rewards.by_move([reward(read) for reward in chosen], read)[0, 0].T
     np.testing.assert_equal(np.asarray(scores), [[0.5] * 4 + [np.nan], [1, 1, 0, 0, np.nan], [0, 1, 0, 0, np.nan]])
 
 

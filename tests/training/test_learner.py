@@ -21,7 +21,7 @@ from softrl_jax.policy.scoring import Sequences
 from softrl_jax.runtime.mesh import build_sharded, make_mesh
 from softrl_jax.training.grpo_terms import grpo_term
 from softrl_jax.training.learner import Fixed, Learner, Rollouts
-from softrl_jax.training.optimizer import Optimizer, summed_gradients
+from softrl_jax.training.optimizer import Optimizer, gradient_of, sum_over_micro_batches
 from softrl_jax.training.passes import Term, Updater
 from softrl_jax.training.text_steps import GroupSampler, Rewarded, TextStep
 from tests.support import adapter_for, flat, language_model_of, tiny_decoder
@@ -37,7 +37,7 @@ def test_micro_batches_of_uneven_lengths_give_one_gradient():
         learner = Learner(model, 6, Optimizer(0.1, micro_batches=count), Grpo(beta=0.1), Sampling())
         reference = learner.score_reference(Fixed({}, tiny_decoder(seed=1)[1]), sequences)
         batch = learner.prepare(variables, Rollouts(sequences, np.zeros(ids.shape), rewards, reference))
-        return summed_gradients(learner.loss, variables, batch, count)[0]
+        return sum_over_micro_batches(lambda part: gradient_of(learner.loss, variables, part)[0], batch, count)
 
     whole, *split = (flat(jax.jit(gradient, static_argnums=0)(count)) for count in (1, 2, 4))
     assert np.abs(whole).max() > 0.01

@@ -14,8 +14,10 @@ from softrl_jax.policy import decoding, streaming
 from softrl_jax.recipes import puzzle_config, settings, text_config
 from softrl_jax.recipes.resuming import as_started
 from softrl_jax.training import migrations
-from softrl_jax.training.identity import stored_record
+from softrl_jax.training.identity import Identity, require_same, stored_record
 from tests.support import ROOT, flags_of, rows_of, series
+
+SHIPPED = {row["name"]: row["config"] for row in rows_of(ROOT / "tests/format_1_configs.jsonl")}
 
 
 @pytest.fixture
@@ -93,13 +95,30 @@ def test_every_key_that_was_added_has_a_migration(folder, defaults):
     assert upgraded.keys() == settings.flatten(defaults()).keys()
 
 
-def test_a_stored_run_keeps_a_default_that_has_changed_but_not_a_value_that_the_user_has():
-    def kept(**overrides):
-        config = as_started(cli.load_config("mix_099:small", overrides)[0], str(ROOT / "tests/format_1"))
-        return config.puzzles.tie_break, config.puzzles.encoding, config.sft.order, config.grpo.steps
+def stored_by_that_version(folder, config):
+    (folder / "checkpoints").mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps({"format_version": 1, "config": config}))
+    return str(folder)
 
-    assert kept() == ("cell", "shah", "random", 20)
-    assert kept(**{"grpo.steps": "40", "sft.order": "solver"}) == ("cell", "shah", "solver", 40)
+
+def test_a_run_of_any_shipped_config_goes_on_with_the_same_command(tmp_path):
+    for name, stored in SHIPPED.items():
+        folder = stored_by_that_version(tmp_path / name, stored)
+        config = as_started(cli.load_config(name)[0], folder, ())
+        require_same(folder, stored_record(folder), Identity(config.to_dict()))
+
+
+def test_a_value_that_the_user_gives_is_not_taken_for_a_default(command, tmp_path):
+    folder = stored_by_that_version(tmp_path, SHIPPED["sudoku:small"])
+
+    def kept(overrides):
+        config = as_started(cli.load_config("sudoku:small", overrides)[0], folder, overrides)
+        return config.puzzles.encoding, config.grpo.steps
+
+    assert kept({}) == ("compact", 200)
+    assert kept({"grpo.steps": "800"}) == ("compact", 800)
+    refusal = command("zebra", "--config=sudoku:small", f"--workdir={folder}", "--config.model.layers=1")
+    assert "another config: model.layers (3 there, 1 now). Give" in refusal
 
 
 def test_a_renamed_key_keeps_its_value_in_a_sweep_too(monkeypatch):
