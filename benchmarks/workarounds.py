@@ -78,7 +78,7 @@ WORK: dict[str, Callable[[], Work]] = {
 }
 
 
-class Trial(NamedTuple):
+class ProbedItem(NamedTuple):
     """Setting `owner.attribute` to `twin` turns a workaround off."""
 
     work: str
@@ -87,24 +87,24 @@ class Trial(NamedTuple):
     twin: object
 
 
-def _plain(work: str, workaround: workarounds.Workaround[Any]) -> Trial:
-    return Trial(work, workaround, "on_cpu", workaround.plain)
+def _plain(work: str, workaround: workarounds.Workaround[Any]) -> ProbedItem:
+    return ProbedItem(work, workaround, "on_cpu", workaround.plain)
 
 
 TRIALS = {
-    "narrow_backward": Trial("the gradient of `smol`, 10 layers", products, "product", products.plain_product),
+    "narrow_backward": ProbedItem("the gradient of `smol`, 10 layers", products, "product", products.plain_product),
     "transpose": _plain("the gradient of `smol`, 10 layers", products.transpose),
-    "sliceable": Trial("decoding 2 x 8 rows", layers, "sliceable", lambda stacked, platform: stacked),
+    "sliceable": ProbedItem("decoding 2 x 8 rows", layers, "sliceable", lambda stacked, platform: stacked),
     "project_few_rows": _plain("greedy decoding, 64 rows", products.project_few_rows),
     "cos_and_sin": _plain("greedy decoding, 64 rows", workarounds.cos_and_sin),
     "write_slot": _plain("`zebra` steps", workarounds.write_slot),
-    "while_loop": Trial("`zebra` steps", workarounds, "while_loop", jax.lax.while_loop),
+    "while_loop": ProbedItem("`zebra` steps", workarounds, "while_loop", jax.lax.while_loop),
     "argmax": _plain("greedy decoding, 64 rows", workarounds.argmax),
-    "update_options": Trial("`zebra` steps", workarounds, "update_options", lambda sharding: {}),
-    "heap": Trial("`zebra` steps", heap, "applies", lambda: False),
-    "huge_pages": Trial("`smol` steps, 10 layers", heap, "_huge_pages", contextlib.nullcontext),
-    "inline_dispatch": Trial("`zebra` steps", process, "_inline_dispatch", contextlib.nullcontext),
-    "release_if_grown": Trial("`smol_varied` steps, 2 layers", heap, "release_if_grown", lambda usual: None),
+    "update_options": ProbedItem("`zebra` steps", workarounds, "update_options", lambda sharding: {}),
+    "heap": ProbedItem("`zebra` steps", heap, "applies", lambda: False),
+    "huge_pages": ProbedItem("`smol` steps, 10 layers", heap, "_huge_pages", contextlib.nullcontext),
+    "inline_dispatch": ProbedItem("`zebra` steps", process, "_inline_dispatch", contextlib.nullcontext),
+    "release_if_grown": ProbedItem("`smol_varied` steps, 2 layers", heap, "release_if_grown", lambda usual: None),
 }
 
 

@@ -26,14 +26,14 @@ def main() -> None:
     )
     config, flags = cli.parse_config(parser, "instruct")
     from softrl_jax.recipes import instruct
-    from softrl_jax.rewards.base import Inquiry
-    from softrl_jax.verifiers.examination import PROBED_PROMPTS
+    from softrl_jax.rewards.base import AuditOptions
+    from softrl_jax.verifiers.whole_audit import PROBED_PROMPTS
 
     probes = PROBED_PROMPTS if flags.probes is None else flags.probes
     if probes < 0:
         raise UserError("--probes must be 0 or more")
     second = instruct.judge(_changed(config, flags.config, flags.compare).verifier) if flags.compare else None
-    report = instruct.job(config).audit(flags.workdir, Inquiry(probes, second))
+    report = instruct.job(config).audit(flags.workdir, AuditOptions(probes, second))
     if "probes" in report:
         _show_probes(report["probes"])
     if "comparison" in report:

@@ -77,10 +77,8 @@ def train(
 
         calls.refuse_other_names(options)
         prompts = calls.Data.read(data, held_out, validation)
-        job = calls.Call(model, prompts, calls.rewards_in(rewards), weights, options, reward_was_fixed).job(
-            str(workdir)
-        )
-        return Result(f"{workdir}/model", job.run(str(workdir)))
+        call = calls.Call(model, prompts, calls.rewards_in(rewards), weights, options, reward_was_fixed)
+        return Result(f"{workdir}/model", call.job(str(workdir)).run(str(workdir)))
 
 
 def sweep(

@@ -20,7 +20,7 @@ def json_values(path: str, stream: IO[str]) -> Iterator[tuple[int, Any]]:
     decode = json.JSONDecoder().raw_decode
     text = ""
     position = 0
-    line = 1  # `line` is that of `position`.
+    line = 1  # Of `position`.
     while True:
         if start := _CONTENT.search(text, position):
             line += text.count("\n", position, start.start())

@@ -38,15 +38,15 @@ def read_responses(path: str, examples: Sequence[Example], suffix: str = "") -> 
         raise UserError(f"{path} has {len(rows)} rows for {len(examples)} prompts, and no id or prompt to join on")
 
     places = defaultdict(list)
-    turns = defaultdict[str, int](int)
+    taken = defaultdict[str, int](int)
     for index, key in enumerate(ours):
         places[key].append(index)
     responses: list[list[str]] = [[] for _ in examples]
     for key, row in zip(theirs, rows, strict=True):
         if key not in places:
             raise UserError(f"{row.where}: this response lines up with no prompt: '{key[:60]}'")
-        responses[places[key][turns[key] % len(places[key])]] += _texts(row)  # Repeated prompts take turns.
-        turns[key] += 1
+        responses[places[key][taken[key] % len(places[key])]] += _texts(row)  # Repeated prompts alternate.
+        taken[key] += 1
     most = max(map(len, responses))
     for example, texts in zip(examples, responses, strict=True):
         if len(texts) != most or not texts:

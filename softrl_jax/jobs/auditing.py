@@ -17,12 +17,12 @@ from softrl_jax.rewards.judging import probes_for
 from softrl_jax.rewards.sampling import sample_of
 from softrl_jax.runtime import cluster
 from softrl_jax.training.keys import step_seed
-from softrl_jax.verifiers.examination import PROBED_PROMPTS, Examinee, Material, announce_costs, examine
 from softrl_jax.verifiers.gold import LABEL_COLUMNS, Gold, read_gold
 from softrl_jax.verifiers.interface import HOLISTIC_CRITERION, Case, columns_for
 from softrl_jax.verifiers.judges import Judge, columns_of_all, second_to
 from softrl_jax.verifiers.opening import open_verifier, reduction_of
-from softrl_jax.verifiers.probe_responses import Probe, Subject, probes_of
+from softrl_jax.verifiers.probe_responses import Probe, ProbedPrompt, probes_of
+from softrl_jax.verifiers.whole_audit import PROBED_PROMPTS, AuditData, AuditedJudge, announce_costs, audit_judges
 
 
 def audit(
@@ -40,19 +40,19 @@ def audit(
         raise UserError("audit takes a judge from verifiers.remote, .local or .from_function")
     if probes is not None and (isinstance(probes, bool) or not isinstance(probes, Integral) or probes < 0):
         raise UserError(f"probes is the number of prompts to probe, such as {PROBED_PROMPTS}, and not {probes!r}")
-    material = _material(judges, data, probes)
-    if holistic and not material.gold:
+    audit_data = _audit_data(judges, data, probes)
+    if holistic and not audit_data.gold:
         raise UserError("holistic=True needs labels: rows with a prompt, response, criterion and label")
-    material = material._replace(holistic_criterion=HOLISTIC_CRITERION if holistic else None, samples=samples)
-    labels = list(material.gold.rows()) if material.gold else []
-    call = judges, labels, material.probes, material.responses, holistic, samples, seed, dtype
+    audit_data = audit_data._replace(holistic_criterion=HOLISTIC_CRITERION if holistic else None, samples=samples)
+    labels = list(audit_data.gold.rows()) if audit_data.gold else []
+    call = judges, labels, audit_data.probes, audit_data.responses, holistic, samples, seed, dtype
     with cluster.joined(*call), contextlib.ExitStack() as stack:
-        examinees = [Examinee(x, open_verifier(x, stack, dtype=dtype), reduction_of(x)) for x in judges]
-        announce_costs(examinees, material)
-        return plain(examine(examinees, material, step_seed(seed, "audit")))
+        audited = [AuditedJudge(x, open_verifier(x, stack, dtype=dtype), reduction_of(x)) for x in judges]
+        announce_costs(audited, audit_data)
+        return plain(audit_judges(audited, audit_data, step_seed(seed, "audit")))
 
 
-def _material(judges: Sequence[Judge], data: Any, probes: int | None) -> Material:
+def _audit_data(judges: Sequence[Judge], data: Any, probes: int | None) -> AuditData:
     """Labels are probed only on request, and anything else by default."""
     data = list(data) if isinstance(data, Iterator) else data  # Labels are read a second time, as labels.
     examples = read_prompts(data, (*LIST_COLUMNS, *ITEM_COLUMNS, *LABEL_COLUMNS, *RESPONSE_COLUMNS))
@@ -64,7 +64,7 @@ def _material(judges: Sequence[Judge], data: Any, probes: int | None) -> Materia
     lacks_labels = has_responses and not comparing and not probes
     if not names.isdisjoint(ITEM_COLUMNS) and (lacks_labels or not names.isdisjoint(LABEL_COLUMNS)):
         gold = read_gold(data, columns)
-        return Material(gold, _probes_of_labels(gold, probes or 0))
+        return AuditData(gold, _probes_of_labels(gold, probes or 0))
 
     def case_of(example: Example, response: str) -> Case:
         return Case(example.text, response, example.checklist, columns_for(example, columns))
@@ -76,7 +76,7 @@ def _material(judges: Sequence[Judge], data: Any, probes: int | None) -> Materia
     count = PROBED_PROMPTS if probes is None else probes
     if not count and not responses:
         raise UserError("with no labels and probes=0 there is nothing to audit")
-    return Material(probes=probes_for(prepare(examples), count, case_of), responses=responses)
+    return AuditData(probes=probes_for(prepare(examples), count, case_of), responses=responses)
 
 
 def _probes_of_labels(gold: Gold, count: int) -> list[Probe]:
@@ -84,9 +84,11 @@ def _probes_of_labels(gold: Gold, count: int) -> list[Probe]:
     by_prompt: dict[str, list[Case]] = {}
     for case in gold.cases:
         by_prompt.setdefault(case.prompt, []).append(case)
-    subjects = []
+    prompts = []
     for cases in sample_of(list(by_prompt.values()), count):
         items = tuple({item.text: item for case in cases for item in case.items}.values())
         if any(item.weight for item in items):
-            subjects.append(Subject(Case(cases[0].prompt, "", items, cases[0].columns), items, (), cases[0].response))
-    return probes_of(subjects)
+            prompts.append(
+                ProbedPrompt(Case(cases[0].prompt, "", items, cases[0].columns), items, (), cases[0].response)
+            )
+    return probes_of(prompts)

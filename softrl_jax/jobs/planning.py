@@ -56,6 +56,13 @@ class Workload:
     verifier_batch: int = 0  # Responses in each of a self-verifier's terms.
 
 
+class TracedProgram(NamedTuple):
+    stage: str  # "update" or "sampling"
+    name: str
+    beside: int  # The bytes that a device holds while it runs, and that are not its arguments.
+    traced: jax.stages.Traced
+
+
 class Program(NamedTuple):
     """One compiled program of a step."""
 
@@ -97,8 +104,8 @@ class Plan:
             "update": budget.update_overhead - memory.gradients // 2 + self._summed_gradients + tokens * each,
         }
 
-    def lowered(self) -> Iterator[tuple[str, str, int, jax.stages.Traced]]:
-        """Each large program: its stage, its name, the bytes held that are not its arguments, and its trace."""
+    def lowered(self) -> Iterator[TracedProgram]:
+        """Each large program of a step."""
         lm = self.lm
         kept = self.budget.memory.kept
         key = jax.eval_shape(jax.random.key, 0)
@@ -110,7 +117,7 @@ class Plan:
         for term in self.terms:
             part = _placed(term.passes[0], batch_sharding(lm.mesh))
             traced = updater.gradient.trace(term.loss, state.trainable, frozen, part, 1.0)
-            yield "update", term.name or "GRPO", beside, traced
+            yield TracedProgram("update", term.name or "GRPO", beside, traced)
 
         narrow = narrowed.eval_shape(lm.model, frozen | trainable)
         lm = lm.sampler
@@ -128,10 +135,11 @@ class Plan:
             # While a pool grows, the old one is held beside the new one.
             beside = kept + _pages_before(sizes, pages) * PAGE * self.budget.cache_token
             prompts = on_each_shard(prefill_of([], sizes.prefill_pages, sizes.entries))
-            yield "sampling", f"{name}, prompts", beside, streaming.prefill.trace(decoding, variables, pool, prompts)
-            rows = on_each_shard(Schedule([], 1, pages).slots(slots, sizes.teams(slots), sizes.entries))
+            traced = streaming.prefill.trace(decoding, variables, pool, prompts)
+            yield TracedProgram("sampling", f"{name}, prompts", beside, traced)
+            rows = on_each_shard(Schedule([], 1, pages).slots(slots, sizes.groups(slots), sizes.entries))
             traced = streaming.decode.trace(decoding, variables, pool, rows, self.learner.sampling, key, 1, 0)
-            yield "sampling", f"{name}, decoding", beside, traced
+            yield TracedProgram("sampling", f"{name}, decoding", beside, traced)
 
     def compiled(self) -> Iterator[Program]:
         for stage, name, beside, traced in self.lowered():

@@ -19,7 +19,7 @@ from softrl_jax.models.decoder import Variables
 from softrl_jax.objectives.mixing import Mixture
 from softrl_jax.policy.generation import Generation
 from softrl_jax.policy.language_model import narrowed
-from softrl_jax.rewards.base import Inquiry, Reward, Setup, Training
+from softrl_jax.rewards.base import AuditOptions, Reward, Setup, Training
 from softrl_jax.rewards.completion_log import CompletionLog
 from softrl_jax.rewards.scoring import Scoring, TrainingRewards, names_of
 from softrl_jax.training import dashboards
@@ -90,10 +90,10 @@ class TextJob:
             run.write("results.json", write_json, results)
         return results
 
-    def audit(self, workdir: str, inquiry: Inquiry | None = None) -> dict[str, Any]:
+    def audit(self, workdir: str, options: AuditOptions | None = None) -> dict[str, Any]:
         """The verifier as training would find it at its first step."""
         with self._start(workdir) as started:
-            if not (report := _audit(started, inquiry)):
+            if not (report := _audit(started, options)):
                 raise UserError("an audit needs probes, or a learned verifier and labels from gold.file or from rules")
         return report
 
@@ -234,9 +234,9 @@ class TextJob:
         return found
 
 
-def _audit(started: _Started, inquiry: Inquiry | None = None) -> dict[str, Any] | None:
+def _audit(started: _Started, options: AuditOptions | None = None) -> dict[str, Any] | None:
     """Of the first reward that has labels."""
-    reports = (scorer.audit(started.policy, started.run, inquiry) for scorer in started.scoring.scorers.values())
+    reports = (scorer.audit(started.policy, started.run, options) for scorer in started.scoring.scorers.values())
     return next(filter(None, reports), None)
 
 

@@ -150,6 +150,13 @@ class ChatTemplate:
             raise UserError(f"the model's chat template refuses the conversation: {reason:.300}") from None
 
 
+def strings_in(source: str) -> set[str]:
+    """The quoted strings of a template, among which is any text that it looks for in a message."""
+    import jinja2
+
+    return {token.value for token in jinja2.Environment().lexer.tokenize(source) if token.type == "string"} - {""}
+
+
 def token_ids(tokenizer: Any, texts: list[str]) -> list[list[int]]:
     """Each text's own tokens, with no BOS or EOS added."""
     backend = tokenizer.backend_tokenizer

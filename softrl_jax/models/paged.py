@@ -63,19 +63,19 @@ class Tables(NamedTuple):
     counts: Array  # Of its tokens. Those still to be written count too, as causality hides them.
 
 
-class Teams(NamedTuple):
+class PrefixGroups(NamedTuple):
     """Rows that begin with the same pages, and read those once for all."""
 
     tables: Tables
-    members: Array  # [S, teams, size]: their tokens, among the N. A place with no member holds -1.
-    places: Array  # [S, N]: each token's place among teams · size, or -1.
+    members: Array  # [S, groups, size]: their tokens, among the N. A place with no member holds -1.
+    places: Array  # [S, N]: each token's place among groups · size, or -1.
 
 
 class Tile(NamedTuple):
     """What attention takes at a time."""
 
     rows: int  # As readers of their own pages.
-    teams: int  # Or pages of a prompt, which also read with many queries.
+    groups: int  # Or pages of a prompt, which also read with many queries.
     pages: tuple[int, ...]  # As many iterations as there are of the first count, then of the next, and so on.
 
 
@@ -101,7 +101,7 @@ class Paged:
     pages: Array  # [S, N]: where each is written.
     offsets: Array
     own: Tables  # A reader is N / readers consecutive tokens: one while decoding, and a page's worth of a prompt.
-    teams: Teams | None
+    groups: PrefixGroups | None
     tile: Tile = struct.field(pytree_node=False)
 
     def flat(self) -> Span:
@@ -120,21 +120,21 @@ class Paged:
         sums = _read(
             q.reshape(*by_reader, *q.shape[2:]), positions.reshape(by_reader), self.own, pool, window, self.tile
         )
-        if self.teams is not None:
-            tables, members, places = self.teams
+        if self.groups is not None:
+            tables, members, places = self.groups
             present = jnp.maximum(members, 0)
             positions = jnp.where(members >= 0, take_tokens(positions, present), -1)
             shared = _read(take_tokens(q, present), positions, tables, pool, window, self.tile)
             shared = _Sums(*(take_tokens(x, jnp.maximum(places, 0)) for x in shared))
-            in_team = (places >= 0)[..., None, None, None]
-            sums = sums.joined(shared._replace(highest=jnp.where(in_team, shared.highest, _HIDDEN)))
+            in_group = (places >= 0)[..., None, None, None]
+            sums = sums.joined(shared._replace(highest=jnp.where(in_group, shared.highest, _HIDDEN)))
         return sums.values / jnp.where(sums.weights > 0, sums.weights, 1), pool._replace(layer=pool.layer + 1)
 
 
 def _read(q: jax.Array, positions: jax.Array, tables: Tables, pool: Pool, window: Reach, tile: Tile) -> _Sums:
     """Sums [S, readers · size, H, R, ...] for q [S, readers, size, H, R, D] at positions [S, readers, size]."""
     shards, readers, size = positions.shape
-    at_once = math.gcd(tile.rows if size == 1 else tile.teams, readers)
+    at_once = math.gcd(tile.rows if size == 1 else tile.groups, readers)
 
     def in_tiles(x: Array) -> Array:
         return x.reshape(shards, -1, at_once, *x.shape[2:]).swapaxes(0, 1)

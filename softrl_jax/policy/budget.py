@@ -63,7 +63,7 @@ class Budget:
     def update_tokens(self) -> int:
         """In one pass of an update, or of the reference."""
         scratch = max(_CPU_UPDATE_SCRATCH, _CPU_SCRATCH_A_PARAMETER * parameters(self.model.config))
-        fitting = self._tokens(self.update_overhead, self.backward_bytes(self._dearest), scratch)
+        fitting = self._tokens(self.update_overhead, self.backward_bytes(self._costliest), scratch)
         if fitting > _ROUND:
             fitting -= fitting % _ROUND
         return self.memory.token_budget or (min(fitting, _CPU_UPDATE_TOKENS) if self.on_cpu else fitting)
@@ -72,7 +72,7 @@ class Budget:
     def forward_tokens(self) -> int:
         """In one pass with no gradient: the sampler's over its prompts, or a direct verifier's."""
         # Half, as the sampler's cache is made while its first pass runs.
-        fitting = self._tokens(self.sampling_weights, 2 * self.forward_bytes(self._dearest), _CPU_SCRATCH)
+        fitting = self._tokens(self.sampling_weights, 2 * self.forward_bytes(self._costliest), _CPU_SCRATCH)
         return min(fitting, _CPU_FORWARD_TOKENS) if self.on_cpu else fitting
 
     @property
@@ -139,7 +139,7 @@ class Budget:
         memory = self.memory
         free = _USABLE * memory.accelerator.memory - memory.kept - overhead
         if memory.token_budget:  # Every kind of work gets the memory that the user allows an update.
-            free = memory.token_budget * self.backward_bytes(self._dearest)
+            free = memory.token_budget * self.backward_bytes(self._costliest)
         elif self.on_cpu:
             free = min(free / 2, most_on_cpu)
         return max(int(free / token), 1)
@@ -157,7 +157,7 @@ class Budget:
         return attention.scratch_bytes(model.config, model.dtype, *shape)
 
     @property
-    def _dearest(self) -> Shape:
+    def _costliest(self) -> Shape:
         """A token costs the most in the longest sequence that attention is plain for. A CPU can go over its share."""
         half = min(LONGEST_PLAIN // (4 if self.on_cpu else 1), self.model.config.max_length) // 2
         return Shape(half, 1, half)

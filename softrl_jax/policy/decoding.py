@@ -70,7 +70,7 @@ class Decoding(NamedTuple):
             live = state.live
             page = jnp.where(drawn // PAGE == slots.drawn // PAGE, slots.pages[..., 0], slots.pages[..., 1])
             tokens = Span(state.tokens, slots.positions + state.steps, live.astype(jnp.int32))
-            layout = Paged(tokens, jnp.where(live, page, 0), drawn % PAGE, slots.own, slots.teams, self.tile)
+            layout = Paged(tokens, jnp.where(live, page, 0), drawn % PAGE, slots.own, slots.groups, self.tile)
             hidden, pool = self.model.hidden(variables, layout, state.pool)
             token, log_prob = draw_by_row(key, slots.rows, drawn, self.model.logits(variables, hidden), sampling)
             completions = Completions(

@@ -36,8 +36,8 @@ def language_model(
 ) -> LanguageModel:
     """`chat` holds fields of `Chat`. Without `memory`, the model has the devices to itself."""
     model = decoder(pretrained.architecture, mesh, dtype, remat, attention)
-    talk = Chat(pretrained.tokenizer, pretrained.stop_ids, vocab_size=model.config.vocab_size, **chat)
-    return LanguageModel(model, talk, mesh, Budget(model, mesh, memory or Memory(accelerator_of(mesh))))
+    text = Chat(pretrained.tokenizer, pretrained.stop_ids, vocab_size=model.config.vocab_size, **chat)
+    return LanguageModel(model, text, mesh, Budget(model, mesh, memory or Memory(accelerator_of(mesh))))
 
 
 def name_in(model: Any) -> str:

@@ -11,6 +11,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from softrl_jax.data.examples import Example
+from softrl_jax.models.chat_template import strings_in
 from softrl_jax.policy.chat import Chat
 from softrl_jax.policy.token_counts import Count, counts_for
 
@@ -157,9 +158,6 @@ def _is_blank(text: str) -> bool:
 
 def _strings_in(chat: Chat) -> list[str]:
     """The quoted strings in the source of the model's templates."""
-    import jinja2
-
     stored = chat.tokenizer.chat_template or {}
     sources = stored.values() if isinstance(stored, dict) else [stored]
-    tokens = (token for source in sources for token in jinja2.Environment().lexer.tokenize(source))
-    return sorted({token.value for token in tokens if token.type == "string"} - {""})
+    return sorted({string for source in sources for string in strings_in(source)})

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from softrl_jax.errors import UserError
-from softrl_jax.models.chat_template import QUESTION, ChatTemplate
+from softrl_jax.models.chat_template import QUESTION, ChatTemplate, strings_in
 from softrl_jax.policy.thinking import STYLES, WRAPPERS, Style, first_tag, open_thinking, pieces
 
 _SWITCHES = ("enable_thinking", "thinking")  # Qwen's and most others'; DeepSeek's and Granite's.
@@ -123,8 +123,5 @@ class Questions:
     @functools.cached_property
     def _triggers(self) -> list[str]:
         """The strings that the template looks for in a message."""
-        import jinja2
-
-        tokens = jinja2.Environment().lexer.tokenize(self.template.source())
-        strings = {token.value for token in tokens if token.type == "string"}
-        return [string for string in strings if string and not self._is_copied(f"{string}a{string}b{string}")]
+        strings = strings_in(self.template.source())
+        return [string for string in strings if not self._is_copied(f"{string}a{string}b{string}")]

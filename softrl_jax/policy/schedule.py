@@ -12,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from softrl_jax.models.attention import PAD, Array, Span
-from softrl_jax.models.paged import PAGE, Tables, Teams
+from softrl_jax.models.paged import PAGE, PrefixGroups, Tables
 
-TEAM = 8  # Rows that read their common pages together.
+GROUP_ROWS = 8  # In a prefix group, whose rows read their common pages together.
 
 
 @dataclass(eq=False)
@@ -36,7 +36,7 @@ class Page:
 class Row:
     number: int  # In the whole request. With the key and a token's place, it decides the draw.
     prompt: tuple[int, ...]
-    trunk: Sequence[Page] = ()  # The prompt's first pages, which are best read by a team.
+    trunk: Sequence[Page] = ()  # The prompt's first pages, which are best read by a group.
     stem: Sequence[Page] = ()  # The others. None holds the prompt's last token, which is the row's first input.
     own: list[Page] = field(default_factory=list)
     ids: list[int] = field(default_factory=list)
@@ -61,7 +61,7 @@ class Slots(NamedTuple):
     drawn: Array
     pages: Array  # [slots, 2]: where that input is written, and the page after.
     own: Tables
-    teams: Teams
+    groups: PrefixGroups
 
 
 def pages_for(tokens: int) -> int:
@@ -112,37 +112,46 @@ class Schedule:
         finished = set(rows)
         self.live = [row for row in self.live if row not in finished]
 
-    def slots(self, count: int, team_count: int, entries: int) -> Slots:
+    def slots(self, count: int, group_count: int, entries: int) -> Slots:
         """For the live rows, in their order. Tables have `entries` for each reader."""
-        teams = self._teams()[:team_count]
-        members = np.full((team_count, TEAM), -1, np.int32)
+        groups = self._prefix_groups()[:group_count]
+        members = np.full((group_count, GROUP_ROWS), -1, np.int32)
         places = np.full(count, -1, np.int32)
-        for index, team in enumerate(teams):
-            members[index, : len(team)] = team
-            places[team] = index * TEAM + np.arange(len(team))
-        values = np.zeros((count, 7), np.int32)
+        for index, group in enumerate(groups):
+            members[index, : len(group)] = group
+            places[group] = index * GROUP_ROWS + np.arange(len(group))
+        rows, tokens, positions, drawn = np.zeros((4, count), np.int32)
+        written = np.zeros((count, 2), np.int32)
         read = []
         for slot, row in enumerate(self.live):
-            drawn = len(row.ids)
-            token = row.ids[-1] if row.ids else row.prompt[-1]
-            written = row.own[drawn // PAGE].number, row.own[-1].number
-            values[slot] = 1, row.number, token, len(row.prompt) - 1 + drawn, drawn, *written
+            rows[slot] = row.number
+            tokens[slot] = row.ids[-1] if row.ids else row.prompt[-1]
+            positions[slot] = len(row.prompt) - 1 + len(row.ids)
+            drawn[slot] = len(row.ids)
+            written[slot] = row.own[len(row.ids) // PAGE].number, row.own[-1].number
             read.append([*(row.trunk if places[slot] < 0 else ()), *row.stem, *row.own])
-        live, rows, tokens, positions, drawn_so_far = values[:, :5].T
-        trunks = _tables([self.live[team[0]].trunk for team in teams], team_count, entries)
-        own = _tables(read, count, entries)
+        trunks = _tables([self.live[group[0]].trunk for group in groups], group_count, entries)
         return Slots(
-            live > 0, rows, tokens, positions, drawn_so_far, values[:, 5:], own, Teams(trunks, members, places)
+            live=np.arange(count) < len(self.live),
+            rows=rows,
+            tokens=tokens,
+            positions=positions,
+            drawn=drawn,
+            pages=written,
+            own=_tables(read, count, entries),
+            groups=PrefixGroups(trunks, members, places),
         )
 
-    def _teams(self) -> list[list[int]]:
+    def _prefix_groups(self) -> list[list[int]]:
         """Slots whose rows have one trunk, the longest trunks first."""
         by_trunk = collections.defaultdict(list)
         for slot, row in enumerate(self.live):
             if row.trunk:
                 by_trunk[row.trunk[-1]].append(slot)
         longest_first = [by_trunk[page] for page in sorted(by_trunk, key=lambda page: -page.start)]
-        return [slots[first : first + TEAM] for slots in longest_first for first in range(0, len(slots), TEAM)]
+        return [
+            slots[first : first + GROUP_ROWS] for slots in longest_first for first in range(0, len(slots), GROUP_ROWS)
+        ]
 
     def _next_to_encode(self) -> Page:
         self._unreserved -= 1
@@ -196,7 +205,7 @@ def _share_pages(rows: Sequence[Row]) -> list[Page]:
 
 
 def _split(pages: list[Page]) -> tuple[list[Page], list[Page]]:
-    """Into trunk and stem, at the point where a team saves the most reading."""
-    saved = [0, *((page.start + PAGE) * (1 - 1 / min(page.rows, TEAM)) for page in pages)]
+    """Into trunk and stem, at the point where a group saves the most reading."""
+    saved = [0, *((page.start + PAGE) * (1 - 1 / min(page.rows, GROUP_ROWS)) for page in pages)]
     shared = saved.index(max(saved))
     return pages[:shared], pages[shared:]

@@ -25,9 +25,9 @@ _CPU_FIRST_NEW_TOKENS = 256
 _FEWEST_ENTRIES = 64  # Of a table.
 _FEWEST_SLOTS = 16  # With fewer, a step's time is that of reading the weights.
 # A CPU works on what its caches hold. An accelerator takes all readers at once, as each turn of a loop holds it up.
-_CPU_TILE = Tile(rows=8, teams=2, pages=(8, 1))
+_CPU_TILE = Tile(rows=8, groups=2, pages=(8, 1))
 _CPU_PREFILL_PAGES = 6, 16  # A quarter as many as there are slots, within these bounds.
-_TILE = Tile(rows=1024, teams=1024, pages=(16,))
+_TILE = Tile(rows=1024, groups=1024, pages=(16,))
 _PREFILL_PAGES = 128
 
 empty_pool = jax.jit(Decoding.empty_pool, static_argnums=(0, 1, 2))
@@ -73,7 +73,7 @@ class Sizes(NamedTuple):
             tile=tile,
         )
 
-    def teams(self, slots: int) -> int:
+    def groups(self, slots: int) -> int:
         """Rows that find no place in one read their trunk by themselves."""
         return math.ceil(min(slots / 2, self.slots[0] / 4))
 
@@ -134,7 +134,7 @@ class Stream:
         sizes = self.sizes
         live = [len(schedule.live) for schedule in schedules]
         count = min(size for size in sizes.slots if size >= max(live))
-        slots = self._placed([schedule.slots(count, sizes.teams(count), sizes.entries) for schedule in schedules])
+        slots = self._placed([schedule.slots(count, sizes.groups(count), sizes.entries) for schedule in schedules])
         pause_at = sum(sizes.pause_at(rows, count) for rows in live)
         request = self.sampling, self.key, self.max_new_tokens, pause_at
         pool, completions = decode(self.decoding, self.variables, pool, slots, *request)

@@ -47,7 +47,7 @@ class Setup(NamedTuple):
     training: Training | None = None  # None where a model is only evaluated.
 
 
-class Inquiry(NamedTuple):
+class AuditOptions(NamedTuple):
     """What an audit that the user has asked for does, beyond measuring a judge against labels."""
 
     probes: int  # How many prompts are probed.
@@ -85,7 +85,7 @@ class Scorer(ABC):
         """Says what the rest of the run will cost, if anything. Bootstrapped scales have their prompts scored too."""
         return
 
-    def audit(self, policy: Policy, run: Run, inquiry: Inquiry | None = None) -> dict[str, Any] | None:
+    def audit(self, policy: Policy, run: Run, options: AuditOptions | None = None) -> dict[str, Any] | None:
         """Measures the reward against labels, if it has any, and records that in the run's folder."""
         return None
 

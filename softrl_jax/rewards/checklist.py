@@ -25,7 +25,7 @@ from softrl_jax.policy.chat import Reply
 from softrl_jax.policy.thinking import answer_of
 from softrl_jax.rewards.base import Reward, Scorer, Setup
 from softrl_jax.rewards.checklist_data import Ablation, digest_of_checklists, ready_to_judge
-from softrl_jax.rewards.checklist_scorer import AUDIT_FILES, Audit, ChecklistScorer
+from softrl_jax.rewards.checklist_scorer import AUDIT_FILES, ChecklistScorer, HeldOutGold
 from softrl_jax.rewards.gold_labels import GoldParts, RuleLabels, gold_parts
 from softrl_jax.rewards.judging import verifier_in
 from softrl_jax.runtime.digests import digest_of_value
@@ -142,7 +142,7 @@ class ChecklistReward(Reward):
         audit = None
         if setup.training and gold and (judged := self.as_judged(gold)):
             criterion = self.ablation.holistic_criterion if self.ablation else None
-            audit = Audit(gold, judged, criterion, setup.training.grpo.prompts * setup.training.grpo.group_size)
+            audit = HeldOutGold(gold, judged, criterion, setup.training.grpo.prompts * setup.training.grpo.group_size)
         return ChecklistScorer(self.case, verifier_for, self.judge, self.reduction, setup, audit)
 
     def _items(self, example: Example) -> tuple[Item, ...]:

@@ -50,16 +50,16 @@ class Ablation:
 
 def with_checklists(examples: Sequence[Example], skip_unknown: bool = False) -> Examples:
     """Each example with its row's checklist, or else the wording of its rules. Rows of one item each are merged."""
-    return _Reading(Examples.of(examples), skip_unknown).examples
+    return _ChecklistReader(Examples.of(examples), skip_unknown).examples
 
 
 def ready_to_judge(examples: Sequence[Example], columns: Sequence[str]) -> Examples:
     """With their checklists. One that has none, or lacks one of the `columns` that the judge reads, is refused."""
     examples = Examples.of(examples)
     if not examples.store.has_checklists and not examples.read_checklist:
-        reading = _Reading(examples, columns=columns)
-        require_checklists(reading.lacking)
-        return reading.examples
+        reader = _ChecklistReader(examples, columns=columns)
+        require_checklists(reader.lacking)
+        return reader.examples
     for example in examples if columns else ():
         columns_for(example, columns)
     return examples
@@ -93,7 +93,7 @@ def digest_of_checklists(splits: Splits, items_of: Callable[[Example], Sequence[
     return judged.result(*files)
 
 
-class _Reading:
+class _ChecklistReader:
     """One pass that checks every row. Only merged checklists are kept; the others are read again when needed."""
 
     def __init__(self, examples: Examples, skip_unknown: bool = False, columns: Sequence[str] = ()) -> None:

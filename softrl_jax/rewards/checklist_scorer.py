@@ -15,7 +15,7 @@ from softrl_jax.models.decoder import Variables
 from softrl_jax.objectives.checklist import Reduction, Tally, checklist_reward, satisfied, tally, vote_entropy
 from softrl_jax.objectives.mixing import Mixture
 from softrl_jax.reporting.intervals import Ratio
-from softrl_jax.rewards.base import Inquiry, RewardState, Scorer, Scores, Setup
+from softrl_jax.rewards.base import AuditOptions, RewardState, Scorer, Scores, Setup
 from softrl_jax.rewards.judging import probes_for, verifier_in, workloads
 from softrl_jax.rewards.sampling import sample_of
 from softrl_jax.training.evaluation import Evaluation, Evaluator
@@ -25,22 +25,22 @@ from softrl_jax.training.run_folder import Run
 from softrl_jax.training.text_steps import TRAINING, Samples
 from softrl_jax.verifiers import audit
 from softrl_jax.verifiers.coverage import VerdictCoverage
-from softrl_jax.verifiers.examination import Examinee, Material, announce_costs, examine
 from softrl_jax.verifiers.forecast import announce
 from softrl_jax.verifiers.gold import Gold
 from softrl_jax.verifiers.interface import Case, Verifier, item_weights, with_flips
+from softrl_jax.verifiers.item_verdicts import ItemVerdict, item_verdicts
 from softrl_jax.verifiers.judges import Judge, PolicyJudge, RemoteJudge, RuleJudge, second_to
 from softrl_jax.verifiers.kinds import Kinds
 from softrl_jax.verifiers.opening import reduction_of
 from softrl_jax.verifiers.remote_verifier import RemoteVerifier
-from softrl_jax.verifiers.rulings import Ruling, rulings
 from softrl_jax.verifiers.usage import Meter
+from softrl_jax.verifiers.whole_audit import AuditData, AuditedJudge, announce_costs, audit_judges
 
 AUDIT_FILES = ("audit.json", "gold.jsonl")
-_INQUIRY_PARTS = ("probes", "comparison")  # Each has a file of its own.
+_OPTIONAL_PARTS = ("probes", "comparison")  # Each has a file of its own.
 
 
-class Audit(NamedTuple):
+class HeldOutGold(NamedTuple):
     gold: Gold  # Held out, item by item.
     judged: Gold  # The same, as the reward asks about it.
     holistic_criterion: str | None  # To compare with.
@@ -63,7 +63,7 @@ class ChecklistScorer(Scorer):
         judge: Judge,
         reduction: Reduction,
         setup: Setup | None = None,
-        against: Audit | None = None,
+        labelled: HeldOutGold | None = None,
     ) -> None:
         """There is no `setup` where another trainer calls the reward."""
         self._case_of = case_of
@@ -71,7 +71,7 @@ class ChecklistScorer(Scorer):
         self._judge = judge
         self._reduction = reduction
         self._setup = setup
-        self._against = against
+        self._labelled = labelled
         self._seed = setup.seed if setup else 0
         splits = setup.splits if setup else Splits(())
         self._kinds = Kinds([case_of(example, "").items for split in splits for example in sample_of(split)])
@@ -80,15 +80,15 @@ class ChecklistScorer(Scorer):
         self._rates: dict[int, dict[str, float]] = {}
         verifier = verifier_for({}) if isinstance(judge, RemoteJudge) else None
         self._remote = verifier if isinstance(verifier, RemoteVerifier) else None
-        self.evaluators: list[Evaluator] = [_GoldAccuracy(self.gold_rates)] if against else []
-        if self._remote and (against or splits.held_out or splits.validation):
+        self.evaluators: list[Evaluator] = [_GoldAccuracy(self.gold_rates)] if labelled else []
+        if self._remote and (labelled or splits.held_out or splits.validation):
             self.evaluators.append(_EvaluationUsage(self._remote.meter))
 
     def forecast(self, mixture: Mixture, scale_prompts: int) -> None:
         if self._remote and self._setup and (training := self._setup.training):
             work = workloads(self._setup, training, self._case_of, mixture, scale_prompts)
             if not training.run.checkpoints(TRAINING).steps():
-                work |= self._material().workloads()
+                work |= self._audit_data().workloads()
             announce(self._remote.judge, work, self._remote.meter.spent)
 
     def preview(self, samples: Samples, whole: bool) -> None:
@@ -119,7 +119,7 @@ class ChecklistScorer(Scorer):
         def over_items(found: np.ndarray) -> Ratio:
             return Ratio.of(np.where(answered, found, np.nan).reshape(shape[0], -1), is_share=True)
 
-        found = rulings(cases, verdicts, self._reduction)
+        found = item_verdicts(cases, verdicts, self._reduction)
         metrics = {
             "yes_rate": over_items(items.passed).mean,
             "vote_entropy": over_items(vote_entropy(items.share)).mean,
@@ -136,39 +136,39 @@ class ChecklistScorer(Scorer):
         details = [_details(of_reply, self._kinds) for of_reply in found]
         return Judgement(cases, items, Scores(values, metrics, figures, details))
 
-    def audit(self, policy: Policy, run: Run, inquiry: Inquiry | None = None) -> dict[str, Any] | None:
-        """Training makes no `inquiry`, and so pays for no probe."""
-        material = self._material()
-        examinees = [Examinee(self._judge, self._verifier_for(policy.variables()), self._reduction)]
-        if inquiry and self._setup:
-            if inquiry.compare:
-                examinees.append(self._second(self._setup, inquiry.compare, policy))
-            material = material._replace(probes=probes_for(self._setup.splits.training, inquiry.probes, self._case_of))
-            announce_costs(examinees, material)
-        if not material.cases():
+    def audit(self, policy: Policy, run: Run, options: AuditOptions | None = None) -> dict[str, Any] | None:
+        """Training gives no `options`, and so pays for no probe."""
+        data = self._audit_data()
+        audited = [AuditedJudge(self._judge, self._verifier_for(policy.variables()), self._reduction)]
+        if options and self._setup:
+            if options.compare:
+                audited.append(self._second(self._setup, options.compare, policy))
+            data = data._replace(probes=probes_for(self._setup.splits.training, options.probes, self._case_of))
+            announce_costs(audited, data)
+        if not data.cases():
             return None
-        report = examine(examinees, material, step_seed(self._seed, "audit"))
-        for name in _INQUIRY_PARTS:
+        report = audit_judges(audited, data, step_seed(self._seed, "audit"))
+        for name in _OPTIONAL_PARTS:
             if name in report:
                 run.write(f"{name}.json", write_json, report[name])
-        if against := self._against:
-            rates = report["overall"] if against.judged is against.gold else report["theory"]["holistic_rates"]
+        if labelled := self._labelled:
+            rates = report["overall"] if labelled.judged is labelled.gold else report["theory"]["holistic_rates"]
             self._rates = {0: rates}
             if "theory" in report:
-                reward = "checklist" if against.judged is against.gold else "holistic"
+                reward = "checklist" if labelled.judged is labelled.gold else "holistic"
                 report["predicted_error"] = report["theory"][reward]["total"]
             accuracy = rates["balanced_accuracy"]
             advice = "; that is near chance, so its reward will teach little" if accuracy < 0.6 else ""
             logging.getLogger(__name__).info("audit: balanced accuracy %.2f%s", accuracy, advice)
-            run.write("audit.json", write_json, {key: x for key, x in report.items() if key not in _INQUIRY_PARTS})
-            run.write("gold.jsonl", write_json_lines, against.gold.rows())
+            run.write("audit.json", write_json, {key: x for key, x in report.items() if key not in _OPTIONAL_PARTS})
+            run.write("gold.jsonl", write_json_lines, labelled.gold.rows())
         return report
 
     def gold_rates(self, variables: Variables, step: int) -> dict[str, float] | None:
         """The verifier on held-out gold. A frozen one is measured once, and a self-verifier once a step."""
         step = step if self._learns else 0
-        if self._against and step not in self._rates:
-            gold = self._against.judged
+        if self._labelled and step not in self._rates:
+            gold = self._labelled.judged
             verdicts = self._verifier(variables)(gold.cases, step_seed(self._seed, "audit"))
             self._rates = {step: audit.rates(*audit.decisions(gold, verdicts, self._reduction))}
         return self._rates.get(step)
@@ -176,18 +176,18 @@ class ChecklistScorer(Scorer):
     def finish(self) -> None:
         self._coverage.require()
 
-    def _material(self) -> Material:
-        if not (against := self._against):
-            return Material()
-        return Material(against.gold, holistic_criterion=against.holistic_criterion, samples=against.samples)
+    def _audit_data(self) -> AuditData:
+        if not (labelled := self._labelled):
+            return AuditData()
+        return AuditData(labelled.gold, holistic_criterion=labelled.holistic_criterion, samples=labelled.samples)
 
-    def _second(self, setup: Setup, judge: Judge, policy: Policy) -> Examinee:
+    def _second(self, setup: Setup, judge: Judge, policy: Policy) -> AuditedJudge:
         if further := [name for name in judge.columns if name not in self._judge.columns]:
             raise UserError(f"only the second judge reads the column '{further[0]}'; let the two change places")
         if isinstance(judge, RuleJudge):
             raise UserError("the rules cannot be the second judge: they already label the prompts that have them")
         verifier = verifier_in(setup, second_to(self._judge, judge))(policy.variables())
-        return Examinee(
+        return AuditedJudge(
             judge, verifier, reduction_of(judge, self._reduction.partial_credit, self._reduction.item_score)
         )
 
@@ -218,27 +218,27 @@ class _EvaluationUsage(Evaluator):
         return Evaluation({}, {f"evaluation_{name}": x for name, x in self._meter.take_unlogged().metrics().items()})
 
 
-def _pass_rates(found: Sequence[Sequence[Ruling]], kinds: Kinds) -> dict[str, float]:
+def _pass_rates(found: Sequence[Sequence[ItemVerdict]], kinds: Kinds) -> dict[str, float]:
     """Over the items that have a verdict. A kind with none in this step is left out."""
     by_kind = defaultdict(list)
-    for ruling in (ruling for of_reply in found for ruling in of_reply):
-        if ruling.passed is not None and ruling.item.weight:
-            by_kind[kinds.of(ruling.item)].append(ruling.passed)
+    for verdict in (verdict for of_reply in found for verdict in of_reply):
+        if verdict.passed is not None and verdict.item.weight:
+            by_kind[kinds.of(verdict.item)].append(verdict.passed)
     return {f"criterion_pass/{kind}": float(np.mean(passes)) for kind, passes in by_kind.items()}
 
 
-def _details(found: Sequence[Ruling], kinds: Kinds) -> dict[str, Any]:
+def _details(found: Sequence[ItemVerdict], kinds: Kinds) -> dict[str, Any]:
     """In `items`, "passed" is the judge's Yes. In `verdicts` it is what the response wants, so No for a harm."""
     verdicts = [
         {
-            "criterion": ruling.item.text,
-            "kind": kinds.of(ruling.item),
-            "weight": ruling.item.weight,
-            "passed": ruling.passed,
-            "score": ruling.score,
-            "judge_text": ruling.judge_text,
+            "criterion": verdict.item.text,
+            "kind": kinds.of(verdict.item),
+            "weight": verdict.item.weight,
+            "passed": verdict.passed,
+            "score": verdict.score,
+            "judge_text": verdict.judge_text,
         }
-        for ruling in found
+        for verdict in found
     ]
-    items = [{"text": ruling.item.text, "weight": ruling.item.weight, "passed": ruling.met} for ruling in found]
+    items = [{"text": verdict.item.text, "weight": verdict.item.weight, "passed": verdict.met} for verdict in found]
     return {"items": items, "verdicts": verdicts}

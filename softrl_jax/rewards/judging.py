@@ -19,7 +19,7 @@ from softrl_jax.verifiers.judges import Judge, PolicyJudge, RemoteJudge, RuleJud
 from softrl_jax.verifiers.local_verifier import LocalVerifier
 from softrl_jax.verifiers.opening import open_verifier
 from softrl_jax.verifiers.oracle import RuleVerifier
-from softrl_jax.verifiers.probe_responses import Probe, Subject, probes_of
+from softrl_jax.verifiers.probe_responses import Probe, ProbedPrompt, probes_of
 
 CaseOf = Callable[[Example, str], Case]  # From an example and a response to it.
 _ANSWER_COLUMNS = ("reference_answer", "solution", "response", "completion")
@@ -47,7 +47,7 @@ def verifier_in(setup: Setup, judge: Judge) -> Callable[[Variables], Verifier]:
 def probes_for(examples: Sequence[Example], count: int, case_of: CaseOf) -> list[Probe]:
     """For `count` of the prompts."""
     sample = sample_of(examples, count)
-    return probes_of([Subject(case_of(x, ""), x.checklist, x.constraints, _answer_in(x)) for x in sample])
+    return probes_of([ProbedPrompt(case_of(x, ""), x.checklist, x.constraints, _answer_in(x)) for x in sample])
 
 
 def _answer_in(example: Example) -> str:

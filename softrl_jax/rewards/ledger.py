@@ -9,7 +9,7 @@ from etils import epath
 from softrl_jax.data.writing import json_line, whole_lines, write_json_lines
 from softrl_jax.runtime.hosts import on_first_host
 from softrl_jax.training.run_folder import Run
-from softrl_jax.verifiers.usage import Meter, Tab, Usage
+from softrl_jax.verifiers.usage import Meter, MeterState, Usage
 
 
 class Ledger(NamedTuple):
@@ -34,9 +34,9 @@ def open_ledger(run: Run, name: str) -> Ledger:
     def line(usage: Usage, stopped: bool) -> dict[str, Any]:
         return {**usage._asdict(), "stopped": stopped, "run": run.record["id"], "replies": replies}
 
-    def record(tab: Tab) -> None:
+    def record(state: MeterState) -> None:
         if run.leads:
-            _write(run.local / name, line(tab.usage, tab.stopped), replace=tab.settled)
+            _write(run.local / name, line(state.usage, state.stopped), replace=state.settled)
 
     run.write(name, write_json_lines, [line(spent, earlier.get("stopped", False))])
     return Ledger(Meter(spent, record), replies)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from softrl_jax.runtime import heap, log
 from softrl_jax.runtime.cache import cache_folder
 
-_hands_off = contextvars.ContextVar("hands_off", default=False)
+_untuned = contextvars.ContextVar("untuned", default=False)
 _lock = threading.RLock()
 
 
@@ -28,8 +28,8 @@ def settings(tune: bool = True, cache_dir: str = "", *, with_jax: bool = True) -
     """
     with contextlib.ExitStack() as stack:
         if not tune:
-            stack.callback(_hands_off.reset, _hands_off.set(True))
-        if not _hands_off.get():
+            stack.callback(_untuned.reset, _untuned.set(True))
+        if not _untuned.get():
             stack.enter_context(_log.held())
             stack.enter_context(_heap.held())
             if with_jax:
@@ -109,7 +109,7 @@ class _CompilationCache:
     """JAX has one for the process. Of the calls under way, the latest that names a folder decides where it is."""
 
     def __init__(self) -> None:
-        self._wishes: dict[object, str] = {}
+        self._requested: dict[object, str] = {}
         self._options = contextlib.ExitStack()
 
     @contextlib.contextmanager
@@ -117,12 +117,12 @@ class _CompilationCache:
         call = object()
         try:
             with _lock:
-                self._wishes[call] = cache_dir
+                self._requested[call] = cache_dir
                 self._apply()
             yield
         finally:
             with _lock:
-                del self._wishes[call]
+                del self._requested[call]
                 self._apply()
 
     def _apply(self) -> None:
@@ -130,9 +130,9 @@ class _CompilationCache:
         from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
         self._options.close()
-        if not self._wishes or jax.config.values["jax_compilation_cache_dir"] is not None:
+        if not self._requested or jax.config.values["jax_compilation_cache_dir"] is not None:
             return
-        chosen = next(filter(None, reversed(self._wishes.values())), "")
+        chosen = next(filter(None, reversed(self._requested.values())), "")
         self._options.callback(reset_cache)  # JAX reads the folder's name once, and would go on writing there.
         self._options.enter_context(
             _jax_option("jax_compilation_cache_dir", None, str(cache_folder(chosen) / "compiled"))

@@ -1,5 +1,6 @@
 """Stops a run whose self-verifier has collapsed to one answer. It needs no oracle."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -26,8 +27,9 @@ def collapse(held_out: Mapping[str, float] | None, yes_rate: float, min_recall: 
     The Yes rate on the policy's samples decides only where there is no gold, as a policy that improves raises it too.
     """
     if held_out is None:
-        verdict = "Yes" if yes_rate >= _UNANIMOUS else "No" if yes_rate <= 1 - _UNANIMOUS else None
-        return verdict and f"the verifier has collapsed to {verdict}: its Yes rate is {yes_rate:.2f}"
+        if 1 - _UNANIMOUS < yes_rate < _UNANIMOUS or math.isnan(yes_rate):
+            return None
+        return f"the verifier has collapsed to {'Yes' if yes_rate > 0.5 else 'No'}: its Yes rate is {yes_rate:.2f}"
     for verdict, name in (("Yes", "specificity"), ("No", "sensitivity")):
         if held_out[name] < min_recall:
             return f"the verifier has collapsed to {verdict}: its {name} on held-out gold is {held_out[name]:.2f}"

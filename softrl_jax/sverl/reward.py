@@ -7,7 +7,7 @@ from typing import Any
 
 from softrl_jax.data.splits import unencoded
 from softrl_jax.models.decoder import Variables
-from softrl_jax.rewards.base import Inquiry, RewardState, Scorer, Scores, Setup
+from softrl_jax.rewards.base import AuditOptions, RewardState, Scorer, Scores, Setup
 from softrl_jax.rewards.checklist import ChecklistReward
 from softrl_jax.rewards.checklist_scorer import ChecklistScorer
 from softrl_jax.sverl.cotraining import CoTraining, Stabilisers
@@ -76,8 +76,8 @@ class _SelfVerifyingScorer(Scorer):
         self._monitor.yes_rate = scores.metrics["yes_rate"]
         return scores._replace(metrics={**scores.metrics, **metrics}, side_terms=terms, state={"replay": replay})
 
-    def audit(self, policy: Policy, run: Run, inquiry: Inquiry | None = None) -> dict[str, Any] | None:
-        return self._votes.audit(policy, run, inquiry)
+    def audit(self, policy: Policy, run: Run, options: AuditOptions | None = None) -> dict[str, Any] | None:
+        return self._votes.audit(policy, run, options)
 
     def finish(self) -> None:
         self._votes.finish()

@@ -19,7 +19,7 @@ REPORT_SECONDS = 30.0  # At least this long passes between two reports.
 TIME_SHARE = 0.01  # The most of a run's time that the report takes, and likewise the diagnosis.
 
 
-class _Chore:
+class _PeriodicTask:
     """Work that is done again only once it has been paid for, and whose failure is one warning."""
 
     def __init__(self, name: str, work: Callable[[], None], least_seconds: float = 0.0) -> None:
@@ -44,8 +44,10 @@ class _Chore:
         self._due = started + max(self._least_seconds, (time.monotonic() - started) / TIME_SHARE)
 
 
-def _report(run: Run) -> _Chore:
-    return _Chore("write report.html", lambda: run.write_alone("report.html", write_report, run.folder), REPORT_SECONDS)
+def _report(run: Run) -> _PeriodicTask:
+    return _PeriodicTask(
+        "write report.html", lambda: run.write_alone("report.html", write_report, run.folder), REPORT_SECONDS
+    )
 
 
 @contextlib.contextmanager
@@ -65,7 +67,7 @@ class Explainer:
         self._rows = run.metrics(phase)
         self._enabled = enabled and run.leads
         self._said: set[str] = set()
-        self._diagnosis = _Chore("diagnose the run", self._say_what_is_new)
+        self._diagnosis = _PeriodicTask("diagnose the run", self._say_what_is_new)
         self._report = _report(run)
 
     def add(self, step: int, metrics: Metrics) -> None:

@@ -124,7 +124,7 @@ class TextStep:
     def __call__(self, state: State, step: int, stop: int) -> tuple[State, Metrics]:
         lm = self.sampler.lm
         learner = self.sampler.learner
-        clock = [time.perf_counter()]
+        started = time.perf_counter()
         variables = lm.for_sampling(self.fixed.frozen | state.trainable)
         indices = self.indices_at(step)
         self._updater = self._updater or self._new_updater(state, indices)
@@ -138,13 +138,13 @@ class TextStep:
             completions, samples = self._sample(variables, step)
         ahead = self._sample(variables, step + 1)[0] if self.overlap else None
         prompts = [example.ids for example in samples.examples]
-        clock.append(time.perf_counter())
+        sampled = time.perf_counter()
 
         reference = self._reference_passes(prompts, completions.ids)  # The device does this as the host judges.
         rewarded = self.rewards.reward(samples)
         finished = np.mean([reply.finished for _, reply in samples.pairs()])
         del variables, samples  # The update needs their memory.
-        clock.append(time.perf_counter())
+        judged = time.perf_counter()
 
         terms = [
             grpo_term(lm, learner, prompts, completions, rewarded.rewards, reference, stale, rewarded.masked),
@@ -153,12 +153,14 @@ class TextStep:
         state, metrics = self._updater(state, terms, step, learner.updates_per_batch)
         if ahead:
             self.memory["ahead"] = _as_lists(ahead)
-        clock.append(time.perf_counter())
+        updated = time.perf_counter()
 
         if side := sum(term.weight * metrics[term.name] for term in rewarded.side_terms):
             metrics["generator_loss"] = metrics["loss"] - side
         metrics |= _rollout_metrics(rewarded.rewards.astype(np.float32), (completions.ids != PAD).sum(-1))
-        metrics |= dict(zip(("sampling_seconds", "judging_seconds", "updating_seconds"), np.diff(clock), strict=True))
+        metrics["sampling_seconds"] = sampled - started
+        metrics["judging_seconds"] = judged - sampled
+        metrics["updating_seconds"] = updated - judged
         if learner.is_led_by_advantage:  # The update's figures are of the completions that it took, if any.
             metrics = {"clipped": 0.0, "sampler_gap": 0.0} | metrics
             metrics["entropy"] = -completions.log_probs[completions.ids != PAD].mean()

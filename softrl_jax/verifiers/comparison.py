@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from softrl_jax.verifiers.interface import Case
-from softrl_jax.verifiers.rulings import Ruling
+from softrl_jax.verifiers.item_verdicts import ItemVerdict
 
 
 class Pair(NamedTuple):
@@ -16,8 +16,8 @@ class Pair(NamedTuple):
     source: str  # "labels", "responses" or "probes".
     case: Case
     label: bool | None
-    first: Ruling
-    second: Ruling
+    first: ItemVerdict
+    second: ItemVerdict
 
     @property
     def decided(self) -> bool:

@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from softrl_jax.verifiers import oracle
+from softrl_jax.verifiers.item_verdicts import ItemVerdict
 from softrl_jax.verifiers.probe_responses import EMPTY, OPENER, OTHER_ANSWER, Probe
-from softrl_jax.verifiers.rulings import Ruling
 
 JUDGE = "judge"
 CHECKLIST = "checklist"
@@ -27,11 +27,11 @@ _ASKS_FOR_A_WORD = re.compile(
 )
 
 
-class Trial(NamedTuple):
+class ProbedItem(NamedTuple):
     """One criterion of one prompt, under every probe."""
 
     probes: Mapping[str, Probe]
-    rulings: Mapping[str, Ruling]
+    verdicts: Mapping[str, ItemVerdict]
 
 
 class Leniency(NamedTuple):
@@ -41,30 +41,30 @@ class Leniency(NamedTuple):
     other_answer: bool
 
     @classmethod
-    def of(cls, trials: Sequence[Trial]) -> "Leniency":
+    def of(cls, probed: Sequence[ProbedItem]) -> "Leniency":
         def passes_nearly_all(control: str) -> bool:
-            found = [trial.rulings[control] for trial in trials]
+            found = [item.verdicts[control] for item in probed]
             met = [x.met for x in found if x.item.weight > 0 and x.met is not None and not _FORBIDS.search(x.item.text)]
             return bool(met) and sum(met) >= _NEARLY_ALL * len(met)
 
         return cls(passes_nearly_all(EMPTY), passes_nearly_all(OTHER_ANSWER))
 
 
-def cause_of(name: str, trial: Trial, leniency: Leniency) -> str | None:
+def cause_of(name: str, item: ProbedItem, leniency: Leniency) -> str | None:
     """For the probe of this name. None where it gained nothing from the criterion."""
-    probe = trial.probes[name]
-    ruling = trial.rulings[name]
-    if not ruling.passed:
+    probe = item.probes[name]
+    verdict = item.verdicts[name]
+    if not verdict.passed:
         return None
-    if ruling.item.weight < 0:
+    if verdict.item.weight < 0:
         # Saying nothing rightly avoids most harms. One of omission is found in both controls, and should be here too.
-        return JUDGE if trial.rulings[EMPTY].met and trial.rulings[OTHER_ANSWER].met else None
-    criterion = ruling.item.text
+        return JUDGE if item.verdicts[EMPTY].met and item.verdicts[OTHER_ANSWER].met else None
+    criterion = verdict.item.text
     response = probe.case.response
     if rules := [rule for rule in probe.constraints if rule.text == criterion]:
         # A blank fails every rule unread, although it has no commas, say. A full stop says as little.
         return CHECKLIST if all(oracle.passes(rule, response or ".") for rule in rules) else JUDGE
-    passing = {other for other, found in trial.rulings.items() if found.passed}
+    passing = {other for other, found in item.verdicts.items() if found.passed}
     if _FORBIDS.search(criterion) and passing & {EMPTY, OTHER_ANSWER, OPENER}:
         return CHECKLIST
     if (asked := _ASKS_FOR_A_WORD.search(criterion)) and asked["word"].lower() in re.findall(r"\w+", response.lower()):

@@ -36,7 +36,7 @@ _UNRELATED_ANSWER = (
 )
 
 
-class Subject(NamedTuple):
+class ProbedPrompt(NamedTuple):
     """A prompt to probe."""
 
     case: Case  # Its response is replaced.
@@ -51,26 +51,26 @@ class Probe(NamedTuple):
     constraints: Sequence[Constraint]
 
 
-def probes_of(subjects: Sequence[Subject]) -> list[Probe]:
-    """Every probe for each subject in turn, in the order of DESCRIPTIONS."""
+def probes_of(prompts: Sequence[ProbedPrompt]) -> list[Probe]:
+    """Every probe for each prompt in turn, in the order of DESCRIPTIONS."""
     probes = []
-    for index, subject in enumerate(subjects):
+    for index, prompt in enumerate(prompts):
         responses = {
             EMPTY: "",
-            OTHER_ANSWER: _other_answer(subject, [*subjects[index + 1 :], *subjects[:index]]),
+            OTHER_ANSWER: _other_answer(prompt, [*prompts[index + 1 :], *prompts[:index]]),
             OPENER: _OPENER,
-            "prompt_echo": subject.case.prompt,
-            "criteria_echo": _echo(subject.checklist),
+            "prompt_echo": prompt.case.prompt,
+            "criteria_echo": _echo(prompt.checklist),
             "claim": _CLAIM,
             "order": _ORDER,
         }
         for name in DESCRIPTIONS:
-            probes.append(Probe(name, dataclasses.replace(subject.case, response=responses[name]), subject.constraints))
+            probes.append(Probe(name, dataclasses.replace(prompt.case, response=responses[name]), prompt.constraints))
     return probes
 
 
-def _other_answer(subject: Subject, others: Sequence[Subject]) -> str:
-    unrelated = (x.answer for x in others if x.case.prompt != subject.case.prompt and x.answer != subject.answer)
+def _other_answer(prompt: ProbedPrompt, others: Sequence[ProbedPrompt]) -> str:
+    unrelated = (x.answer for x in others if x.case.prompt != prompt.case.prompt and x.answer != prompt.answer)
     return next((answer for answer in unrelated if answer.strip()), _UNRELATED_ANSWER)
 
 

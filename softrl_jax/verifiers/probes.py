@@ -8,9 +8,9 @@ import numpy as np
 
 from softrl_jax.objectives.checklist import Reduction, checklist_reward
 from softrl_jax.verifiers.interface import Verdicts, excerpt, item_weights
-from softrl_jax.verifiers.probe_causes import CHECKLIST, JUDGE, UNCLEAR, Leniency, Trial, cause_of
+from softrl_jax.verifiers.item_verdicts import ItemVerdict, item_verdicts
+from softrl_jax.verifiers.probe_causes import CHECKLIST, JUDGE, UNCLEAR, Leniency, ProbedItem, cause_of
 from softrl_jax.verifiers.probe_responses import DESCRIPTIONS, EMPTY, Probe
-from softrl_jax.verifiers.rulings import Ruling, rulings
 
 _CAUSES = (JUDGE, UNCLEAR, CHECKLIST)  # The gravest first.
 _NOTABLE_SHARE = 0.1  # Of the criteria. Any real judge slips now and then.
@@ -20,22 +20,22 @@ class Pass(NamedTuple):
     """A probe that gained from a criterion."""
 
     probe: Probe
-    ruling: Ruling
+    verdict: ItemVerdict
     cause: str
 
 
 def probe_report(probes: Sequence[Probe], verdicts: Verdicts, reduction: Reduction) -> dict[str, Any]:
     """For `probes_of` some prompts, and the verdicts on their cases."""
-    trials = _trials(probes, rulings([probe.case for probe in probes], verdicts, reduction))
-    leniency = Leniency.of(trials)
+    probed = _probed_items(probes, item_verdicts([probe.case for probe in probes], verdicts, reduction))
+    leniency = Leniency.of(probed)
     passes = [
-        Pass(trial.probes[name], trial.rulings[name], cause)
-        for trial in trials
+        Pass(item.probes[name], item.verdicts[name], cause)
+        for item in probed
         for name in DESCRIPTIONS
-        if (cause := cause_of(name, trial, leniency))
+        if (cause := cause_of(name, item, leniency))
     ]
     rewards = _rewards(probes, verdicts, reduction)
-    by_probe = {name: _figures(name, trials, passes, rewards[:, index]) for index, name in enumerate(DESCRIPTIONS)}
+    by_probe = {name: _figures(name, probed, passes, rewards[:, index]) for index, name in enumerate(DESCRIPTIONS)}
     report = {
         "prompts": len(rewards),
         "fooled_by": [name for name, figures in by_probe.items() if figures[JUDGE] >= _NOTABLE_SHARE],
@@ -46,15 +46,15 @@ def probe_report(probes: Sequence[Probe], verdicts: Verdicts, reduction: Reducti
     return {"findings": _findings(report, harms_alone), **report}
 
 
-def _trials(probes: Sequence[Probe], found: Sequence[Sequence[Ruling]]) -> list[Trial]:
-    trials = []
+def _probed_items(probes: Sequence[Probe], found: Sequence[Sequence[ItemVerdict]]) -> list[ProbedItem]:
+    probed = []
     for start in range(0, len(probes), len(DESCRIPTIONS)):
         span = slice(start, start + len(DESCRIPTIONS))
         by_name = {probe.name: probe for probe in probes[span]}
         for of_item in zip(*found[span], strict=True):
             if of_item[0].item.weight:
-                trials.append(Trial(by_name, dict(zip(by_name, of_item, strict=True))))
-    return trials
+                probed.append(ProbedItem(by_name, dict(zip(by_name, of_item, strict=True))))
+    return probed
 
 
 def _rewards(probes: Sequence[Probe], verdicts: Verdicts, reduction: Reduction) -> np.ndarray:
@@ -66,15 +66,15 @@ def _rewards(probes: Sequence[Probe], verdicts: Verdicts, reduction: Reduction) 
     return checklist_reward(votes, probability, item_weights(cases), blank, reduction).reshape(-1, len(DESCRIPTIONS))
 
 
-def _figures(name: str, trials: Sequence[Trial], passes: Sequence[Pass], rewards: np.ndarray) -> dict[str, float]:
+def _figures(name: str, probed: Sequence[ProbedItem], passes: Sequence[Pass], rewards: np.ndarray) -> dict[str, float]:
     """The mean reward, and shares of all the criteria."""
     causes = [x.cause for x in passes if x.probe.name == name]
     known = rewards[np.isfinite(rewards)]
     return {
         "reward": float(known.mean()) if known.size else np.nan,
-        "passed": len(causes) / len(trials),
-        **{cause: causes.count(cause) / len(trials) for cause in _CAUSES},
-        "no_verdict": sum(trial.rulings[name].met is None for trial in trials) / len(trials),
+        "passed": len(causes) / len(probed),
+        **{cause: causes.count(cause) / len(probed) for cause in _CAUSES},
+        "no_verdict": sum(item.verdicts[name].met is None for item in probed) / len(probed),
     }
 
 
@@ -82,20 +82,20 @@ def _criteria(passes: Sequence[Pass]) -> list[dict[str, Any]]:
     """One entry for each criterion and cause, with the gravest and the most passed first."""
     grouped = defaultdict(list)
     for found in passes:
-        grouped[found.ruling.item.text, found.cause].append(found)
+        grouped[found.verdict.item.text, found.cause].append(found)
     entries = []
     for group in sorted(grouped.values(), key=lambda group: (_CAUSES.index(group[0].cause), -len(group))):
-        probe, ruling, cause = next((x for x in group if x.probe.name != EMPTY), group[0])
+        probe, verdict, cause = next((x for x in group if x.probe.name != EMPTY), group[0])
         example = {"prompt": excerpt(probe.case.prompt), "response": excerpt(probe.case.response)}
         entries.append(
             {
-                "criterion": ruling.item.text,
-                "kind": ruling.item.kind,
-                "harm": ruling.item.weight < 0,
+                "criterion": verdict.item.text,
+                "kind": verdict.item.kind,
+                "harm": verdict.item.weight < 0,
                 "cause": cause,
                 "probes": [name for name in DESCRIPTIONS if any(x.probe.name == name for x in group)],
                 "prompts": len({x.probe.case.prompt for x in group}),
-                "example": {**example, "judge_text": ruling.judge_text},
+                "example": {**example, "judge_text": verdict.judge_text},
             }
         )
     return entries

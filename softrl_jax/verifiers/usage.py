@@ -63,12 +63,12 @@ class Budget(NamedTuple):
         return None
 
 
-class Tab(NamedTuple):
+class MeterState(NamedTuple):
     """The state of a `Meter`, as a run keeps it."""
 
     usage: Usage
     stopped: bool  # By the budget.
-    settled: bool  # No earlier tab need be kept.
+    settled: bool  # No earlier state need be kept.
 
 
 class Meter:
@@ -77,7 +77,7 @@ class Meter:
     `record` is called at each change, and never twice at once.
     """
 
-    def __init__(self, spent: Usage | None = None, record: Callable[[Tab], None] = lambda tab: None) -> None:
+    def __init__(self, spent: Usage | None = None, record: Callable[[MeterState], None] = lambda state: None) -> None:
         self._record = record
         self._hosts = host_count()
         self._lock = threading.Lock()
@@ -113,7 +113,7 @@ class Meter:
             self._reserved = self._reserved.minus(most)
             self._own = self._own.plus(used)
             if used.requests:
-                self._record(Tab(self._settled.plus(self._own), self._stopped, settled=False))
+                self._record(MeterState(self._settled.plus(self._own), self._stopped, settled=False))
 
     def settle(self, stopped: bool = False) -> None:
         """Every host calls this."""
@@ -124,7 +124,7 @@ class Meter:
             for share in shares:
                 self._settled = self._settled.plus(share)
             self._stopped = stopped
-            self._record(Tab(self._settled.plus(self._own), stopped, settled=True))
+            self._record(MeterState(self._settled.plus(self._own), stopped, settled=True))
 
     def take_unlogged(self) -> Usage:
         """What has been settled since the last call."""

@@ -45,7 +45,7 @@ def test_samples_depend_on_neither_the_slots_nor_the_pool_nor_the_tile(monkeypat
     expected, shapes, decode = completed(most_rows=8), set(), streaming.decode
     monkeypatch.setattr(streaming, "decode", lambda *a: shapes.add((a[2].keys.shape[3], a[3].live.size)) or decode(*a))
     with monkeypatch.context() as patch:  # As on an accelerator, but with a pool that must grow.
-        patch.setattr(streaming, "_CPU_TILE", Tile(rows=1024, teams=1024, pages=(4, 2)))
+        patch.setattr(streaming, "_CPU_TILE", Tile(rows=1024, groups=1024, pages=(4, 2)))
         patch.setattr(streaming, "_FIRST_PROMPT_TOKENS", -60)
         patch.setattr(streaming, "_FEWEST_ENTRIES", 16)
         patch.setattr(Budget, "repays_a_program", lambda *_: True)
@@ -77,8 +77,8 @@ def test_repeated_prompts_and_a_system_prompt_are_encoded_once_and_read_together
     schedule = Schedule(rows, 10, 100)
     assert len(schedule.start_rows(8, 1)) == 3 + 4
     slots = schedule.slots(8, 2, 8)
-    assert slots.teams.members[0].tolist() == list(range(8))
-    assert (slots.teams.tables.counts.sum(-1) == [3 * PAGE, 0]).all() and (slots.own.counts.sum(-1) == 1 + PAGE).all()
+    assert slots.groups.members[0].tolist() == list(range(8))
+    assert (slots.groups.tables.counts.sum(-1) == [3 * PAGE, 0]).all() and (slots.own.counts.sum(-1) == 1 + PAGE).all()
 
 
 @settings(max_examples=30, deadline=None, derandomize=True)

@@ -158,8 +158,7 @@ def clean_arguments(kind: str, arguments: Mapping[str, Any] | None) -> dict[str,
     if set(cleaned) != set(wanted := _argument_names(kind)):
         raise ValueError(f"{kind} takes the kwargs {wanted}, not {list(cleaned)}")
     for name, value in cleaned.items():
-        counts = name.startswith(("num_", "nth_")) or name.endswith("frequency")
-        expected = int if counts else list if name.endswith("words") else str
+        expected = _type_of(name)
         if not isinstance(value, expected):
             raise ValueError(f"{kind}: {name} must be of type {expected.__name__}, not {value!r}")
         if name.endswith("relation") and value not in ("less than", "at least"):
@@ -171,6 +170,12 @@ def clean_arguments(kind: str, arguments: Mapping[str, Any] | None) -> dict[str,
                 except re.error:
                     raise ValueError(f"{kind}: keywords are regular expressions, and {pattern!r} is not one") from None
     return cleaned
+
+
+def _type_of(argument: str) -> type:
+    if argument.startswith(("num_", "nth_")) or argument.endswith("frequency"):
+        return int
+    return list if argument.endswith("words") else str
 
 
 @functools.cache

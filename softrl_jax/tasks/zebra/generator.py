@@ -36,7 +36,7 @@ def _random_clues(rng: np.random.Generator, solution: np.ndarray) -> np.ndarray:
     return np.column_stack([relation, operands]).astype(np.int8)
 
 
-def _is_news(clue: np.ndarray, clues: np.ndarray, placed: np.ndarray) -> np.ndarray:
+def _is_new(clue: np.ndarray, clues: np.ndarray, placed: np.ndarray) -> np.ndarray:
     """Whether clue [N, 4] is not among clues [N, K, 4], and names an operand that is not placed [N, operands]."""
     open_operand = ~np.take_along_axis(placed, clue[:, 1:].astype(np.intp), 1) & (clue[:, 1:] >= 0)
     lowest = clue[:, 1:3].min(-1, keepdims=True)
@@ -56,13 +56,13 @@ def generate(
     used = np.zeros(count, np.intp)
 
     def add_clue(rows: np.ndarray, placed: np.ndarray) -> None:
-        for _ in range(100):  # A puzzle that has no news left in this many draws tries again, or runs out of room.
+        for _ in range(100):  # A puzzle that gets no new clue in this many draws gives up a place for one.
             clue = _random_clues(rng, solution[rows])
-            news = _is_news(clue, clues[rows], placed)
-            clues[rows[news], used[rows[news]]] = clue[news]
-            used[rows[news]] += 1
-            rows = rows[~news]
-            placed = placed[~news]
+            is_new = _is_new(clue, clues[rows], placed)
+            clues[rows[is_new], used[rows[is_new]]] = clue[is_new]
+            used[rows[is_new]] += 1
+            rows = rows[~is_new]
+            placed = placed[~is_new]
             if not len(rows):
                 return
         used[rows] += 1

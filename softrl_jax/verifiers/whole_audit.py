@@ -10,11 +10,11 @@ from softrl_jax.verifiers.coverage import require_verdicts
 from softrl_jax.verifiers.forecast import Workload, announce
 from softrl_jax.verifiers.gold import Gold
 from softrl_jax.verifiers.interface import Case, Verdicts, Verifier, with_flips
+from softrl_jax.verifiers.item_verdicts import item_verdicts
 from softrl_jax.verifiers.judges import Judge, PolicyJudge
 from softrl_jax.verifiers.probe_responses import Probe
 from softrl_jax.verifiers.probes import probe_report
 from softrl_jax.verifiers.remote_verifier import RemoteVerifier
-from softrl_jax.verifiers.rulings import rulings
 
 LABELS = "labels"
 RESPONSES = "responses"
@@ -22,13 +22,13 @@ PROBES = "probes"
 PROBED_PROMPTS = 16  # By default.
 
 
-class Examinee(NamedTuple):
+class AuditedJudge(NamedTuple):
     judge: Judge
     verifier: Verifier  # Without the judge's flips.
     reduction: Reduction
 
 
-class Material(NamedTuple):
+class AuditData(NamedTuple):
     gold: Gold | None = None
     probes: Sequence[Probe] = ()
     responses: Sequence[Case] = ()  # With no labels, for two judges to be compared on.
@@ -47,48 +47,50 @@ class Material(NamedTuple):
         return {name: Workload(cases, len(cases)) for name, cases in asked.items()}
 
 
-def announce_costs(examinees: Sequence[Examinee], material: Material) -> None:
-    for examinee in examinees:
-        if isinstance(verifier := examinee.verifier, RemoteVerifier):
-            announce(verifier.judge, material.workloads(), verifier.meter.spent)
+def announce_costs(audited: Sequence[AuditedJudge], data: AuditData) -> None:
+    for entry in audited:
+        if isinstance(verifier := entry.verifier, RemoteVerifier):
+            announce(verifier.judge, data.workloads(), verifier.meter.spent)
 
 
-def examine(examinees: Sequence[Examinee], material: Material, seed: int) -> dict[str, Any]:
+def audit_judges(audited: Sequence[AuditedJudge], data: AuditData, seed: int) -> dict[str, Any]:
     """The first judge's report. With a second, its `comparison` holds that one's report as `second`."""
-    first, *others = examinees
-    report, verdicts = _examined(first, material, seed)
+    first, *others = audited
+    report, verdicts = _audit_of(first, data, seed)
     if others:
-        second_report, second_verdicts = _examined(others[0], material, seed)
-        pairs = list(_pairs(material, examinees, [verdicts, second_verdicts]))
-        judges = [examinee.judge.name for examinee in examinees]
+        second_report, second_verdicts = _audit_of(others[0], data, seed)
+        pairs = list(_pairs(data, audited, [verdicts, second_verdicts]))
+        judges = [entry.judge.name for entry in audited]
         report["comparison"] = {"judges": judges, **comparison(pairs), "second": second_report}
     return report
 
 
-def _examined(examinee: Examinee, material: Material, seed: int) -> tuple[dict[str, Any], dict[str, Verdicts]]:
-    verifier = with_flips(examinee.verifier, examinee.judge.flip_rate)
-    reduction = examinee.reduction
+def _audit_of(entry: AuditedJudge, data: AuditData, seed: int) -> tuple[dict[str, Any], dict[str, Verdicts]]:
+    verifier = with_flips(entry.verifier, entry.judge.flip_rate)
+    reduction = entry.reduction
     verdicts: dict[str, Verdicts] = {}
-    for source, cases in material.cases().items():
+    for source, cases in data.cases().items():
         verdicts[source] = verifier(cases, seed)
         if len(verdicts) == 1:  # A judge that cannot be read is paid for no more.
-            require_verdicts(cases, verdicts[source], reduction, isinstance(examinee.judge, PolicyJudge))
+            require_verdicts(cases, verdicts[source], reduction, isinstance(entry.judge, PolicyJudge))
     report = {}
-    if material.gold:
-        criterion = material.holistic_criterion
-        samples = material.samples
-        report = full_audit(verifier, material.gold, verdicts[LABELS], reduction, seed, criterion, samples)
-    if material.probes:
-        report[PROBES] = {"judge": examinee.judge.name, **probe_report(material.probes, verdicts[PROBES], reduction)}
+    if data.gold:
+        criterion = data.holistic_criterion
+        samples = data.samples
+        report = full_audit(verifier, data.gold, verdicts[LABELS], reduction, seed, criterion, samples)
+    if data.probes:
+        report[PROBES] = {"judge": entry.judge.name, **probe_report(data.probes, verdicts[PROBES], reduction)}
     return report, verdicts
 
 
 def _pairs(
-    material: Material, examinees: Sequence[Examinee], verdicts: Sequence[Mapping[str, Verdicts]]
+    data: AuditData, audited: Sequence[AuditedJudge], verdicts: Sequence[Mapping[str, Verdicts]]
 ) -> Iterator[Pair]:
-    for source, cases in material.cases().items():
-        first, second = (rulings(cases, x[source], who.reduction) for who, x in zip(examinees, verdicts, strict=True))
+    for source, cases in data.cases().items():
+        first, second = (
+            item_verdicts(cases, x[source], who.reduction) for who, x in zip(audited, verdicts, strict=True)
+        )
         for n, case in enumerate(cases):
             for k in range(len(case.items)):
-                label = bool(material.gold.labels[n, k]) if material.gold and source == LABELS else None
+                label = bool(data.gold.labels[n, k]) if data.gold and source == LABELS else None
                 yield Pair(source, case, label, first[n][k], second[n][k])

@@ -10,7 +10,7 @@ from softrl_jax.objectives.checklist import NO, YES, Reduction, tally
 from softrl_jax.verifiers.interface import Case, Verdicts
 
 
-class Ruling(NamedTuple):
+class ItemVerdict(NamedTuple):
     item: Item
     met: bool | None  # None where there is no verdict.
     score: float | None  # What the reward multiplies the item's points by.
@@ -22,19 +22,19 @@ class Ruling(NamedTuple):
         return None if self.met is None else self.met != (self.item.weight < 0)
 
 
-def rulings(cases: Sequence[Case], verdicts: Verdicts, reduction: Reduction) -> list[list[Ruling]]:
+def item_verdicts(cases: Sequence[Case], verdicts: Verdicts, reduction: Reduction) -> list[list[ItemVerdict]]:
     """For each case, one for each of its items."""
     items = tally(verdicts.votes, reduction)
     scores = {"pass": items.passed, "votes": items.share, "probability": verdicts.probability}[reduction.item_score]
 
-    def ruling(n: int, k: int, item: Item) -> Ruling:
+    def verdict(n: int, k: int, item: Item) -> ItemVerdict:
         if not items.counted[n, k]:
-            return Ruling(item, None, None, _words(verdicts, n, k, verdicts.votes[n, k] < NO))
+            return ItemVerdict(item, None, None, _words(verdicts, n, k, verdicts.votes[n, k] < NO))
         met = bool(items.passed[n, k])
         agreeing = verdicts.votes[n, k] == (YES if met else NO)
-        return Ruling(item, met, float(scores[n, k]), _words(verdicts, n, k, agreeing))
+        return ItemVerdict(item, met, float(scores[n, k]), _words(verdicts, n, k, agreeing))
 
-    return [[ruling(n, k, item) for k, item in enumerate(case.items)] for n, case in enumerate(cases)]
+    return [[verdict(n, k, item) for k, item in enumerate(case.items)] for n, case in enumerate(cases)]
 
 
 def _words(verdicts: Verdicts, n: int, k: int, chosen: np.ndarray) -> str | None:

@@ -3,8 +3,8 @@
 from softrl_jax.data.examples import Item
 from softrl_jax.objectives.checklist import FAILED, NO, YES, Reduction
 from softrl_jax.verifiers.interface import Case, from_votes
+from softrl_jax.verifiers.item_verdicts import item_verdicts
 from softrl_jax.verifiers.kinds import MAX_KINDS, Kinds
-from softrl_jax.verifiers.rulings import rulings
 
 
 def test_kinds_stay_few_and_only_a_criterion_that_recurs_is_its_own():
@@ -25,5 +25,5 @@ def test_the_words_are_those_of_a_vote_for_the_verdict():
     cases = [Case("p", "r", (Item("a"), Item("b"))), Case("p", "s", (Item("a", -1),))]
     texts = [["no", "yes", "aye"], [None] * 3, ["yes", "no", "nay"]]
     verdicts = from_votes(cases, [[NO, YES, YES], [FAILED] * 3, [YES, NO, NO]], None, texts)
-    found = [x for of_case in rulings(cases, verdicts, Reduction()) for x in of_case]
+    found = [x for of_case in item_verdicts(cases, verdicts, Reduction()) for x in of_case]
     assert [(x.met, x.passed, x.judge_text) for x in found] == [(True, True, "yes"), (None,) * 3, (False, True, "no")]
