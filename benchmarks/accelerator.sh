@@ -5,10 +5,8 @@ set -eux
 JAX_PLATFORMS=cuda,cpu python -m pytest --noconftest tests/models/test_fused_attention.py
 python -m benchmarks.peak
 python -m experiments.sweep --config=configs/sweep_mix.py
+python -m experiments.sweep --config=configs/sweep_order.py
 python -m experiments.sweep --config=configs/sweep_sudoku.py
-python -m experiments.zebra --config=configs/order_best.py
-python -m experiments.zebra --config=configs/mix_099.py
-python -m experiments.zebra --config=configs/mix_100.py
 python -m experiments.sweep --config=configs/sweep_sverl.py:small --workdir=runs/sweep_sverl_larger \
     --config.testbed.layers=4 --config.testbed.width=256 --config.grpo.learning_rate=1e-4
 python -m benchmarks.large_run

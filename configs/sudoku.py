@@ -13,6 +13,7 @@ _SMALL = {
     "model.layers": 1,
     "sft.steps": 3000,
     "sft.order": "random",
+    "sft.weight_decay": 0.01,
     "grpo.steps": 800,
     "grpo.prompts": 32,
     "grpo.learning_rate": 5e-4,

@@ -43,9 +43,7 @@ def pad_right(rows: Sequence[Ids], count: int, width: int) -> np.ndarray:
     return pad_left([row[::-1] for row in rows], count, width)[:, ::-1]
 
 
-def forked(
-    families: Sequence[Sequence[Ids]], count: int, rows: int, least: Widths = NARROWEST, per_doubling: int = 2
-) -> Prompts:
+def forked(families: Sequence[Sequence[Ids]], count: int, rows: int, least: Widths = NARROWEST) -> Prompts:
     """Each family of sequences as the prefix that they share, and what is left of each: at least its last token."""
     trunks = []
     stems: list[Ids] = []
@@ -55,8 +53,8 @@ def forked(
         stems += [ids[shared:] for ids in family]
         stems += [[]] * (rows - len(family))
     least_trunk, least_stem = least
-    trunk_width = bucket(max(map(len, trunks)), least_trunk, per_doubling=per_doubling)
-    stem_width = bucket(max(map(len, stems)), least_stem, per_doubling=per_doubling)
+    trunk_width = bucket(max(map(len, trunks)), least_trunk, per_doubling=4)
+    stem_width = bucket(max(map(len, stems)), least_stem, per_doubling=4)
     return Prompts(
         pad_left(trunks, count, trunk_width), pad_left(stems, count * rows, stem_width).reshape(count, rows, -1)
     )

@@ -19,10 +19,10 @@ _SMALL = {
     "sft.batch_size": 64,
     "sft.order": "any",
     "sft.learning_rate": 6e-3,
+    "sft.weight_decay": 0.3,
     "grpo.steps": 600,
     "grpo.prompts": 64,
     "grpo.group_size": 4,
-    "grpo.learning_rate": 3e-4,
     "evaluate_every": 200,
 }
 

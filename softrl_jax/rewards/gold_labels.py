@@ -13,6 +13,7 @@ from softrl_jax.errors import UserError
 from softrl_jax.rewards.base import Setup, Training
 from softrl_jax.runtime.hosts import host_count
 from softrl_jax.tasks.instructions.generator import edited_to_meet
+from softrl_jax.tasks.instructions.near_misses import edited_to_miss
 from softrl_jax.training import reuse
 from softrl_jax.training.keys import step_key, step_seed
 from softrl_jax.verifiers import oracle
@@ -29,7 +30,7 @@ class RuleLabels:
     prompts: int
     held_out_prompts: int
     samples: int
-    edit_share: float  # The chance that a sample is edited to meet each constraint.
+    edit_share: float  # The chance that a sample is edited to meet each constraint. With 0, nothing is edited.
 
 
 class GoldParts(NamedTuple):
@@ -72,7 +73,9 @@ def _rule_labelled(
     for example, answers in zip(examples, _answers(settings, setup, training, examples, name), strict=True):
         for answer in answers:
             met = [constraint for constraint in example.constraints if rng.random() < settings.edit_share]
-            by_response[example.text, edited_to_meet(answer, met)] = example
+            missed = [constraint for constraint in example.constraints if constraint not in met]
+            response = edited_to_miss(answer, missed, rng) if settings.edit_share else answer
+            by_response[example.text, edited_to_meet(response, met)] = example
     cases = [Case(*key, oracle.items_of(x.constraints), columns_for(x, columns)) for key, x in by_response.items()]
     labels = oracle.labels(list(by_response.values()), [case.response for case in cases])
     return Gold(cases, by_item(cases, np.concatenate(labels), np.nan))

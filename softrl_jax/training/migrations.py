@@ -58,12 +58,28 @@ CHANGES = (
     Change(2, ("instruct",), "testbed.leniency", 0.0),
     Change(2, ("evaluate",), "chat_template_kwargs", "{}"),
 )
+_KINDS = (
+    *("change_case:english_capital", "change_case:english_lowercase", "punctuation:no_comma"),
+    *("startend:quotation", "startend:end_checker", "detectable_content:postscript", "detectable_format:title"),
+)
+_ADDED_KINDS = ("detectable_content:number_placeholders", "detectable_format:number_highlighted_sections")
 # Each default that has changed in some shipped config: what an earlier format had, and what today's has.
 CHANGED_DEFAULTS: dict[str, list[tuple[Any, Any]]] = {
     "seeds": [((0, 1, 2), (0, 1, 2, 3, 4))],
     "data.validation": [(0, 256), (0, 64), (0, 32)],
     "data.exclude_held_out": [(False, True)],
     "data.content": [(False, True)],
+    "data.held_out": [(192, 128)],
+    "data.kinds": [
+        (
+            (*_KINDS, "keywords:existence", "length_constraints:number_words"),
+            (*_KINDS, *_ADDED_KINDS, "keywords:existence"),
+        )
+    ],
+    "gold.prompts": [(384, 704)],
+    "gold.held_out_prompts": [(96, 64)],
+    "warmup.steps": [(160, 320)],
+    "evaluation.max_new_tokens": [(64, 512)],
     "model.export_dtype": [("float32", "")],
     "puzzles.tie_break": [("cell", "clue")],
     "puzzles.encoding": [("compact", "split")],
@@ -72,9 +88,11 @@ CHANGED_DEFAULTS: dict[str, list[tuple[Any, Any]]] = {
     "model.max_length": [(64, 128)],
     "sft.steps": [(2100, 6000), (600, 3000)],
     "sft.batch_size": [(128, 64)],
+    "sft.weight_decay": [(0.01, 0.3)],
     "sft.order": [("random", "any")],
-    "grpo.steps": [(1000, 600), (240, 200), (200, 800)],
-    "grpo.learning_rate": [(3e-4, 5e-4)],
+    "grpo.steps": [(1000, 600), (240, 200), (200, 800), (40, 100)],
+    "grpo.learning_rate": [(3e-4, 1e-4), (3e-4, 5e-4), (2e-5, 4e-5)],
+    "grpo.temperature": [(1.0, 0.8)],
     "grpo.prompts": [(128, 64), (128, 32)],
     "grpo.group_size": [(8, 4)],
 }

@@ -82,7 +82,6 @@ class LocalVerifier:
         return list(map(_verdict, self.lm.chat.replies(question, traces)))
 
     def _direct(self, cases: Sequence[Case], families: Sequence[Family], order: list[int], seed: int) -> Verdicts:
-        # One forward pass compiles quickly, so it can afford more shapes and less padding.
         sampler = self.lm.sampler
         variables = self.lm.for_sampling(self.variables)
         outputs = [
@@ -121,12 +120,12 @@ class LocalVerifier:
         count = min(self.judge.batch_size, bucket(len(families), 1))
         rows = max(map(len, families))
         if order:
-            widest = forked([families[index] for index in order], len(order), rows, per_doubling=4)
+            widest = forked([families[index] for index in order], len(order), rows)
             fitting = self.lm.budget.forward_tokens // widest.trunk_tokens
             count = min(count, max(fitting, 1) * batch_shards(self.lm.sampler.mesh))
         count = self.lm.sampler.rows_for(count)
         return [
-            forked([families[index] for index in order[start : start + count]], count, rows, per_doubling=4)
+            forked([families[index] for index in order[start : start + count]], count, rows)
             for start in range(0, len(order), count)
         ]
 

@@ -1,6 +1,7 @@
 """IFEval's checkers, the prompt generator, and maths scoring."""
 
 import json
+import random
 
 import pytest
 
@@ -11,6 +12,7 @@ from softrl_jax.reporting.intervals import wilson
 from softrl_jax.runtime.digests import digest_of_value
 from softrl_jax.tasks import words
 from softrl_jax.tasks.instructions import generator, rules
+from softrl_jax.tasks.instructions.near_misses import edited_to_miss
 from softrl_jax.tasks.instructions.wording import constraint
 from softrl_jax.verifiers import oracle
 from tests.support import rows_of, write_rows
@@ -138,6 +140,26 @@ def test_generated_constraints_can_all_be_met_at_once():
     ]
     # The language detector misjudges a few short texts.
     assert all("english" in kind for kind, _ in unmet) and len(unmet) < 15, unmet
+
+
+@pytest.mark.parametrize(
+    ("item", "text", "missed"),
+    [
+        (constraint("detectable_format:title", {}), "<<Bees>> make honey", "Bees make honey"),
+        (constraint("startend:quotation", {}), "Bees make sweet honey", '"Bees make sweet honey'),
+        (constraint("startend:end_checker", {"end_phrase": "Bye."}), "Bees make honey", "Bees make Bye. honey"),
+        (constraint("punctuation:no_comma", {}), "Bees make honey", "Bees make, honey"),
+        (constraint("change_case:english_capital", {}), "Bees make honey", "BEES MAKE honey"),
+        (constraint("change_case:english_lowercase", {}), "bees make honey", "Bees make honey"),
+    ],
+)
+def test_a_near_miss_fails_its_rule(item, text, missed):
+    assert edited_to_miss(text, [item], random.Random(1)) == missed and not oracle.passes(item, missed)
+
+
+def test_gold_data_has_echoes_of_the_prompt():
+    for _, (*_, own_words) in generator.generate(100, 0):
+        assert not oracle.passes(own_words, edited_to_miss(ENGLISH, [own_words], random.Random(1)))
 
 
 def test_repeating_a_built_in_prompt_meets_neither_criterion_on_content():
