@@ -8,7 +8,7 @@ BUNDLED = {f"softrl_jax.{name}": name for name in ("configs", "experiments")}
 
 setup(
     name="softrl-jax",
-    version="0.2.0",
+    version="0.3.0",
     description="RL post-training in JAX for when pass/fail rewards are too sparse",
     long_description=(HERE / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
