@@ -63,12 +63,12 @@ def compare_runs(flags: argparse.Namespace) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as cache:
         arguments = flags.model, flags.prompts, cache, flags.run
         cold, theirs, warm = (measure(x, flags, "benchmarks.whole_run", x, *arguments) for x in ("ours", "trl", "ours"))
-    print("| whole run | seconds | tokens sampled | peak GB | TRL's time / this |\n|---|---|---|---|---|")
+    print("| whole run | seconds | a step | tokens sampled | peak GB | TRL's time / this |\n|---|---|---|---|---|---|")
     for name, run in (("softrl-jax, with an empty cache", cold), ("softrl-jax, cached", warm), ("TRL", theirs)):
         if run:
             ratio = theirs.get("elapsed", float("nan")) / run["elapsed"]
-            cells = f"{run['elapsed']:.0f} | {run['tokens']:,} | {run['peak_gb']:.1f} | {ratio:.2f}x"
-            print(f"| {name} | {cells} |", flush=True)
+            cells = f"{run['elapsed']:.0f} | {run['step_seconds']:.1f} | {run['tokens']:,} | {run['peak_gb']:.1f}"
+            print(f"| {name} | {cells} | {ratio:.2f}x |", flush=True)
     return warm
 
 

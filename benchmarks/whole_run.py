@@ -33,7 +33,8 @@ def with_softrl(model: str, rows: Rows, run: Run, folder: str, cache: str) -> di
     with open(f"{folder}/metrics.jsonl", encoding="utf-8") as lines:
         steps = list(map(json.loads, lines))
     stages = {name: statistics.median(x[name] for x in steps) for name in ("sampling_seconds", "updating_seconds")}
-    return stages | {"device_bytes": (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0)}
+    peak = (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0)
+    return stages | {"step_seconds": sum(stages.values()), "device_bytes": peak}
 
 
 def with_trl(model: str, rows: Rows, run: Run, folder: str, cache: str) -> dict[str, float]:
@@ -46,8 +47,8 @@ def with_trl(model: str, rows: Rows, run: Run, folder: str, cache: str) -> dict[
         folder,
         max_steps=run.steps,
         num_generations=run.group_size,
-        per_device_train_batch_size=run.group_size,
-        gradient_accumulation_steps=run.prompts,
+        per_device_train_batch_size=run.trl_batch,
+        gradient_accumulation_steps=run.prompts * run.group_size // run.trl_batch,
         max_completion_length=run.new_tokens,
         learning_rate=1e-6,
         bf16=True,
@@ -58,9 +59,9 @@ def with_trl(model: str, rows: Rows, run: Run, folder: str, cache: str) -> dict[
         report_to="none",
     )
     trainer = trl.GRPOTrainer(model, brevity, settings, datasets.Dataset.from_list(rows))
-    trainer.train()
+    seconds = trainer.train().metrics["train_runtime"] / run.steps
     trainer.save_model(f"{folder}/model")
-    return {"device_bytes": torch.cuda.max_memory_allocated() if on_gpu else 0}
+    return {"step_seconds": seconds, "device_bytes": torch.cuda.max_memory_allocated() if on_gpu else 0}
 
 
 def main(library: str, model: str, prompts: str, cache: str, name: str = "smol") -> None:

@@ -49,9 +49,10 @@ class Run(NamedTuple):
     prompts: int
     new_tokens: int
     group_size: int = 8
+    trl_batch: int = 8  # The completions in one pass of TRL's update, which must fit the device.
 
 
-RUNS = {"smol": Run(12, 2, 192), "1.7b": Run(12, 8, 1024), "rehearsal": Run(2, 2, 8)}
+RUNS = {"smol": Run(12, 2, 192), "1.7b": Run(4, 8, 1024, trl_batch=4), "rehearsal": Run(2, 2, 8)}
 
 
 def prompts_in(path: str, count: int) -> list[str]:
