@@ -11,6 +11,7 @@ _SMALL = {
     "puzzles.size": "4x4",
     "puzzles.train": 100_000,
     "model.layers": 1,
+    "model.heads": 4,
     "sft.steps": 3000,
     "sft.order": "random",
     "sft.weight_decay": 0.01,

@@ -13,6 +13,7 @@ _SMALL = {
     "puzzles.validation": 1024,
     "puzzles.test": 4096,
     "model.layers": 2,
+    "model.heads": 8,  # With 4, some seeds take thousands of steps longer to learn to chain clues.
     "model.width": 64,
     "model.max_length": 128,
     "sft.steps": 6000,
@@ -20,10 +21,10 @@ _SMALL = {
     "sft.order": "any",
     "sft.learning_rate": 6e-3,
     "sft.weight_decay": 0.3,
-    "grpo.steps": 600,
+    "grpo.steps": 300,
     "grpo.prompts": 64,
     "grpo.group_size": 4,
-    "evaluate_every": 200,
+    "evaluate_every": 300,
 }
 
 
