@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 VENV ?= .venv
 EXTRAS ?= dev,reference
 INSTALL = $(VENV)/bin/python -m pip install --quiet --no-compile

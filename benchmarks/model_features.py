@@ -105,7 +105,7 @@ def local_verification(folder: Path) -> Iterator[Figure]:
 
 
 class _Yes(BaseHTTPRequestHandler):
-    server: "YesJudge"
+    server: YesJudge
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from softrl_jax.jobs.planning import Plan
 
 
-def _show_compiled(found: "Plan") -> tuple[dict[str, int], int]:
+def _show_compiled(found: Plan) -> tuple[dict[str, int], int]:
     """Prints each program's figures. Returns each stage's peak, and the bytes gathered for each decoded token."""
     peaks = {"update": 0, "sampling": 0}
     gathered = 0

@@ -1,5 +1,7 @@
 """The Python API. Each function builds a job and runs it. The slow imports wait for the first call."""
 
+from __future__ import annotations  # So that `inspect.signature` needs none of the names that are imported late.
+
 import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -45,7 +47,7 @@ def _chat_options(chat: bool, template_options: Mapping[str, Any] | None, stop_s
 def train(
     model: str | Path,
     data: Data,
-    rewards: "Rewards",
+    rewards: Rewards,
     workdir: str | Path,
     *,
     weights: Sequence[float] | None = None,
@@ -84,7 +86,7 @@ def train(
 def sweep(
     model: str | Path,
     data: Data,
-    rewards: "Rewards",
+    rewards: Rewards,
     workdir: str | Path,
     *,
     grid: Mapping[str, Sequence[Any]] | None = None,
@@ -120,7 +122,7 @@ def sweep(
 def evaluate(
     model: str | Path,
     data: Data,
-    rewards: "Rewards",
+    rewards: Rewards,
     *,
     weights: Sequence[float] | None = None,
     max_new_tokens: int = 256,
@@ -166,10 +168,10 @@ def evaluate(
 
 
 def audit(
-    judge: "Judge",
+    judge: Judge,
     labels: Data,
     *,
-    compare: "Judge | None" = None,
+    compare: Judge | None = None,
     probes: int | None = None,
     holistic: bool = False,
     samples: int = 64,

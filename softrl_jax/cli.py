@@ -120,7 +120,7 @@ def _typed(text: str, current: Any) -> Any:
         return text
     try:
         value = ast.literal_eval(text.capitalize() if isinstance(current, bool) else text)
-    except (ValueError, SyntaxError):
+    except ValueError, SyntaxError:
         value = tuple(text.split(",")) if isinstance(current, tuple) else text
     return (value,) if isinstance(current, tuple) and not isinstance(value, tuple | list) else value
 

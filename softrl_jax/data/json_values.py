@@ -33,7 +33,7 @@ def json_values(path: str, stream: IO[str]) -> Iterator[tuple[int, Any]]:
                 if not more:
                     failed = line + text.count("\n", position, error.pos)
                     raise UserError(f"{path}, row {line}: not valid JSON: {error.msg} (line {failed})") from None
-            except (ValueError, RecursionError):
+            except ValueError, RecursionError:
                 raise UserError(f"{path}, row {line}: a number is too long, or lists are nested too deeply") from None
             else:
                 yield line, value

@@ -91,7 +91,7 @@ def parse_structure(text: str) -> Any:
     literal = _NUMPY_PRINTING.sub(_as_python, text.strip())
     try:
         return builtin(ast.literal_eval(literal))
-    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+    except ValueError, SyntaxError, TypeError, MemoryError, RecursionError:
         return None
 
 
@@ -115,7 +115,7 @@ class Row:
     cells: Mapping[str, Any]
 
     @classmethod
-    def of(cls, where: str, record: Any) -> "Row":
+    def of(cls, where: str, record: Any) -> Row:
         if not isinstance(record, (dict, Mapping)):
             raise UserError(f"{where}: expected an object with named fields, found {type(record).__name__}")
         cells = dict(zip(_column_names(*record), record.values(), strict=True))

@@ -60,7 +60,7 @@ class Examples(Sequence[Example]):
     encode: Callable[[Sequence[Example]], Sequence[Example]] | None = None  # Gives examples their ids.
 
     @classmethod
-    def of(cls, examples: Iterable[Example]) -> "Examples":
+    def of(cls, examples: Iterable[Example]) -> Examples:
         if isinstance(examples, Examples):
             return examples
         store = Store(examples)
@@ -73,9 +73,9 @@ class Examples(Sequence[Example]):
     def __getitem__(self, index: int) -> Example: ...
 
     @overload
-    def __getitem__(self, index: slice) -> "Examples": ...
+    def __getitem__(self, index: slice) -> Examples: ...
 
-    def __getitem__(self, index: int | slice) -> "Example | Examples":
+    def __getitem__(self, index: int | slice) -> Example | Examples:
         if isinstance(index, slice):
             return self.select(index)
         example = self._read(self.positions[index])
@@ -86,14 +86,14 @@ class Examples(Sequence[Example]):
             examples = map(self._read, self.positions[start : start + _ENCODED_AT_ONCE].tolist())
             yield from self.encode(list(examples)) if self.encode else examples
 
-    def select(self, which: np.ndarray | slice) -> "Examples":
+    def select(self, which: np.ndarray | slice) -> Examples:
         """Those that a mask [N], an array of indices or a slice picks."""
         return dataclasses.replace(self, positions=self.positions[which])
 
-    def with_checklists_by(self, read_checklist: Callable[[Example], Example]) -> "Examples":
+    def with_checklists_by(self, read_checklist: Callable[[Example], Example]) -> Examples:
         return dataclasses.replace(self, read_checklist=read_checklist)
 
-    def encoded_by(self, encode: Callable[[Sequence[Example]], Sequence[Example]] | None) -> "Examples":
+    def encoded_by(self, encode: Callable[[Sequence[Example]], Sequence[Example]] | None) -> Examples:
         return dataclasses.replace(self, encode=encode)
 
     @property

@@ -33,7 +33,7 @@ def read_rows(source: str | Path, columns: Sequence[str]) -> list[Row]:
     return rows_of(str(source), columns)
 
 
-def stream_rows(source: Source, columns: Sequence[str]) -> Generator[Row, None, None]:
+def stream_rows(source: Source, columns: Sequence[str]) -> Generator[Row]:
     """As `rows_of`, one at a time. A file stays open until this is used up or closed."""
     if isinstance(source, str | Path):
         rows = _named_rows(str(source), columns)

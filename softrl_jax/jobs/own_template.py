@@ -16,7 +16,7 @@ def template_in(value: str) -> str:
         return value
     try:
         text = Path(value).expanduser().read_text(encoding="utf-8-sig")
-    except (OSError, ValueError):
+    except OSError, ValueError:
         raise UserError(f"model.chat_template is neither Jinja text nor a UTF-8 file: {value!r:.120}") from None
     if not _is_jinja(text) or value.endswith(".json"):
         raise UserError(f"model.chat_template: {value} must hold a Jinja template, and nothing else")

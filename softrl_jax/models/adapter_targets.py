@@ -25,7 +25,7 @@ class Modules:
     multimodal: bool
 
     @classmethod
-    def of(cls, config: Any) -> "Modules":
+    def of(cls, config: Any) -> Modules:
         """From a transformers config."""
         family = architectures.text_part(config).model_type
         return cls(family, architectures.translate(config), config.model_type in architectures.MULTIMODAL)

@@ -28,7 +28,7 @@ class Span(NamedTuple):
     positions: Array
     segments: Array
 
-    def as_one_row(self) -> "Span":
+    def as_one_row(self) -> Span:
         """[B, T] -> [B, 1, T]."""
         return Span(*(x[:, None] for x in self))
 
@@ -41,7 +41,7 @@ class Cache(NamedTuple):
     branch_keys: jax.Array  # [B, H, G, T, D]
     branch_values: jax.Array
 
-    def with_empty_branches(self, rows: int, tokens: int) -> "Cache":
+    def with_empty_branches(self, rows: int, tokens: int) -> Cache:
         *leading, _, channels = self.trunk_keys.shape
         empty = jnp.zeros((*leading, rows, tokens, channels), self.trunk_keys.dtype)
         return self._replace(branch_keys=empty, branch_values=empty)
@@ -57,7 +57,7 @@ class Tree(NamedTuple):
     branches: Span
 
     @classmethod
-    def from_ids(cls, trunk: Array, branches: Array) -> "Tree":
+    def from_ids(cls, trunk: Array, branches: Array) -> Tree:
         """One branch a row, from ids padded with PAD on either side."""
 
         def span(ids: Array, start: Array | int) -> Span:
@@ -73,7 +73,7 @@ class Tree(NamedTuple):
         def joined(trunk: Array, branches: Array) -> jax.Array:
             return jnp.concatenate([trunk, branches.reshape(len(branches), -1)], 1)
 
-        return Span(*map(joined, self.trunk, self.branches))
+        return Span(*map(joined, self.trunk, self.branches, strict=True))
 
     def branch_part(self, x: jax.Array) -> jax.Array:
         """[B, P + G·T, ...] -> [B, G·T, ...]."""

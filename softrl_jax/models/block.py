@@ -79,7 +79,7 @@ class Rotation(NamedTuple):
     signed_sin: jax.Array  # [B, N, 1, 2, D/2]: -sin, then sin.
 
     @classmethod
-    def at(cls, positions: Array, frequencies: Sequence[float], scale: float = 1.0) -> "Rotation":
+    def at(cls, positions: Array, frequencies: Sequence[float], scale: float = 1.0) -> Rotation:
         """For positions [B, N] and D/2 frequencies."""
         angles = positions[..., None, None, None] * jnp.asarray(frequencies)
         cos, sin = workarounds.cos_and_sin(angles)

@@ -40,7 +40,7 @@ class Routing(NamedTuple):
     sharding: NamedSharding | None  # Of the S shards.
 
     @classmethod
-    def of(cls, logits: jax.Array, experts: Experts, sharding: NamedSharding | None) -> "Routing":
+    def of(cls, logits: jax.Array, experts: Experts, sharding: NamedSharding | None) -> Routing:
         """From the router's logits [S, N, experts]."""
         # Kept, as a choice that the backward pass made again could round the other way and move every slot.
         chosen = kept(jax.lax.top_k(jax.lax.stop_gradient(logits), experts.used)[1])

@@ -56,7 +56,7 @@ class Pretrained:
     adapter: StoredAdapter | None = None
 
     @classmethod
-    def open(cls, name: str) -> "Pretrained":
+    def open(cls, name: str) -> Pretrained:
         """An adapter is opened over the model that it names, with its own tokenizer if it has one."""
         given = locate(name, _FETCHED)
         base, folder = _base_of(name, given)
@@ -67,7 +67,7 @@ class Pretrained:
         model = cls(base, config, tokenizer, generation, folder)
         return model.with_adapter(name) if (given / ADAPTER_CONFIG).exists() else model
 
-    def with_adapter(self, name: str) -> "Pretrained":
+    def with_adapter(self, name: str) -> Pretrained:
         if self.adapter:
             raise UserError(f"the model '{self.adapter.name}' is an adapter already, so it cannot take '{name}' too")
         if self.folder is None:

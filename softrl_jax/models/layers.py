@@ -5,15 +5,13 @@ A deep model is one block in a `scan`, so its programs compile as fast as a shal
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from softrl_jax.runtime.workarounds import as_bits, from_bits
-
-Carry = TypeVar("Carry")
 
 _MOST_UNROLLED = 4  # Here the last block is a large share of the work, and it can leave out the trunks.
 _KEPT = "kept"
@@ -42,7 +40,7 @@ def sliceable(stacked: Any, platform: str) -> Any:
     return jax.tree.map(as_bits, stacked) if platform == "cpu" else stacked
 
 
-def over_layers(
+def over_layers[Carry](
     run: Callable[..., tuple[Carry, Any]],
     carry: Carry,
     layers: Any,

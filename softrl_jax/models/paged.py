@@ -30,10 +30,10 @@ class Pool(NamedTuple):
     values: jax.Array  # [S, H, layers, pages, PAGE, D]
     layer: jax.Array | int = 0  # The next to run.
 
-    def rewound(self) -> "Pool":
+    def rewound(self) -> Pool:
         return self._replace(layer=jnp.int32(0))
 
-    def written(self, k: jax.Array, v: jax.Array, pages: Array, offsets: Array) -> "Pool":
+    def written(self, k: jax.Array, v: jax.Array, pages: Array, offsets: Array) -> Pool:
         """With k, v [S, N, H, D] at pages and offsets [S, N]."""
 
         def write(keys: jax.Array, values: jax.Array, k: jax.Array, v: jax.Array, pages: Array, offsets: Array) -> Any:
@@ -86,7 +86,7 @@ class _Sums(NamedTuple):
     weights: jax.Array  # Σ exp(score - highest)
     values: jax.Array  # Σ exp(score - highest) · value
 
-    def joined(self, other: "_Sums") -> "_Sums":
+    def joined(self, other: _Sums) -> _Sums:
         highest = jnp.maximum(self.highest, other.highest)
         own = jnp.exp(self.highest - highest)
         theirs = jnp.exp(other.highest - highest)

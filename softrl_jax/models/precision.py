@@ -1,15 +1,12 @@
 """Mixed precision: matrices and their products are narrow, and sums are float32."""
 
 import functools
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 
 from softrl_jax.runtime import products
 from softrl_jax.runtime.weights import is_matrix
-
-Weights = TypeVar("Weights")  # Any pytree of arrays.
 
 
 def matmul(left: jax.Array, right: jax.Array, dtype: str, transposed: bool = False) -> jax.Array:
@@ -21,12 +18,12 @@ def matmul(left: jax.Array, right: jax.Array, dtype: str, transposed: bool = Fal
     return products.product(rows, right, dtype, transposed).reshape(*left.shape[:-1], -1)
 
 
-def cast_matrices(variables: Weights, dtype: str) -> Weights:
+def cast_matrices[Weights](variables: Weights, dtype: str) -> Weights:
     """A copy for inference: matrices in `dtype`, norms and biases as they are. It gives the same outputs."""
     return jax.tree.map_with_path(lambda path, leaf: leaf.astype(dtype) if is_matrix(path, leaf) else leaf, variables)
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def snapshot(variables: Weights, dtype: str) -> Weights:
+def snapshot[Weights](variables: Weights, dtype: str) -> Weights:
     """`cast_matrices` into new buffers, which outlive the donation of `variables`."""
     return jax.tree.map(jnp.copy, cast_matrices(variables, dtype))

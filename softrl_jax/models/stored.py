@@ -36,7 +36,7 @@ class StoredTensor(NamedTuple):
             values[block.start - rows.start : block.stop - rows.start] = part
         return values
 
-    def equals(self, other: "StoredTensor") -> bool:
+    def equals(self, other: StoredTensor) -> bool:
         if self == other or self.shape != other.shape:
             return self == other
         return all(np.array_equal(self.read((x,)), other.read((x,))) for x in self._blocks(range(self.shape[0])))

@@ -77,7 +77,7 @@ class StoredAdapter:
     settings: Mapping[str, Any]
 
     @classmethod
-    def open(cls, name: str, modules: Modules) -> "StoredAdapter":
+    def open(cls, name: str, modules: Modules) -> StoredAdapter:
         """From a hub name, a folder, or a finished LoRA run. It is checked against the model's config."""
         files = [ADAPTER_CONFIG, ADAPTER_WEIGHTS]
         folder = locate(name, [*files, *(f"{SUBFOLDER}/{file}" for file in files)])

@@ -30,7 +30,7 @@ class Tally(NamedTuple):
     counted: np.ndarray  # There were enough valid votes.
     missing: np.ndarray  # There were not, because the verifier could not be asked.
 
-    def where(self, chosen: np.ndarray) -> "Tally":
+    def where(self, chosen: np.ndarray) -> Tally:
         return Tally(*(field[chosen] for field in self))
 
 

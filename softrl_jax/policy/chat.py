@@ -81,7 +81,7 @@ class Chat:
                 tagged[row] = text
         answers = [thinking.answer_of(text, opened, self._special_tags.values()) for text in tagged]
         ids = [row[row >= 0].tolist() for row in completions]
-        return list(map(Reply, ids, texts, answers, self.finished(completions).tolist()))
+        return list(map(Reply, ids, texts, answers, self.finished(completions).tolist(), strict=True))
 
     def decode(self, completions: np.ndarray) -> list[str]:
         """One text for each row of ids [..., T], without padding, stop tokens, wrappers or other special tokens."""

@@ -36,7 +36,7 @@ class Generation:
             raise UserError("several samples at temperature 0 would all be the same; set a temperature")
 
     @classmethod
-    def from_flags(cls, flags: Mapping[str, Any]) -> "Generation":
+    def from_flags(cls, flags: Mapping[str, Any]) -> Generation:
         return cls(**{key: flags[key] for key in cls.__dataclass_fields__ if key in flags})
 
     @property

@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -32,8 +32,6 @@ from softrl_jax.runtime.mesh import (
     weight_shardings,
 )
 
-Batch = TypeVar("Batch")  # A pytree whose arrays have a first axis of trunks.
-
 
 class Group(NamedTuple):
     """A prompt's completions, all finished."""
@@ -55,7 +53,8 @@ class LanguageModel:
     mesh: Mesh
     budget: Budget
 
-    def place(self, batch: Batch) -> Batch:
+    def place[Batch](self, batch: Batch) -> Batch:
+        """A pytree whose arrays have a first axis of trunks, on the devices."""
         return to_devices(batch, batch_sharding(self.mesh))
 
     def rows_for(self, count: int) -> int:
@@ -70,7 +69,7 @@ class LanguageModel:
             )
 
     @functools.cached_property
-    def sampler(self) -> "LanguageModel":
+    def sampler(self) -> LanguageModel:
         """This model as it samples and verifies. FSDP would gather every weight for every token, so there is none."""
         shape = mesh_shape(self.mesh.size, tensor=self.budget.sampling_tensor)
         if shape == self.mesh.axis_sizes:

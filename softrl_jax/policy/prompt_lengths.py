@@ -34,7 +34,7 @@ def lengths_within(chat: Chat, examples: Iterable[Example], limit: int) -> Itera
     waiting = dict[int, Example]()
 
     def encode_waiting() -> list[Length]:
-        found = list(map(Length, waiting, map(len, chat.encode_examples(list(waiting.values())))))
+        found = list(map(Length, waiting, map(len, chat.encode_examples(list(waiting.values()))), strict=True))
         waiting.clear()
         return found
 

@@ -1,7 +1,7 @@
 """Sampling a fixed number of tokens within one program, as a puzzle's step needs. For text, see `streaming.py`."""
 
 from collections.abc import Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,6 @@ from softrl_jax.policy.distribution import Sampling, draw
 from softrl_jax.runtime import workarounds
 from softrl_jax.runtime.mesh import weight_shardings
 
-HostOrDevice = TypeVar("HostOrDevice", bound=Array)
-
 
 class Prompts(NamedTuple):
     """Row g of trunk b continues trunk[b] + stems[b, g]. Both are padded on the left with PAD.
@@ -28,7 +26,7 @@ class Prompts(NamedTuple):
     stems: Array  # [B, G, S]
 
     @classmethod
-    def repeated(cls, ids: Array, group_size: int) -> "Prompts":
+    def repeated(cls, ids: Array, group_size: int) -> Prompts:
         """G rows for each of the left-padded prompts [B, P]. The last token is the stem that predicts the first."""
         return cls(ids[:, :-1], ids[:, None, -1:].repeat(group_size, 1))
 
@@ -38,14 +36,14 @@ class Prompts(NamedTuple):
         return self.trunk.shape[1] + self.stems.shape[1] * self.stems.shape[2]
 
 
-class Completions(NamedTuple, Generic[HostOrDevice]):
+class Completions[HostOrDevice: Array](NamedTuple):
     ids: HostOrDevice  # [B, G, T]: PAD after the first stop token.
     log_probs: HostOrDevice  # [B, G, T]: as the sampler saw them.
 
     @staticmethod
     def padded(
         ids: Sequence[Sequence[int]], log_probs: Sequence[Sequence[float]], width: int
-    ) -> "Completions[np.ndarray]":
+    ) -> Completions[np.ndarray]:
         """[rows, width], from ragged rows."""
         found = Completions(np.full((len(ids), width), PAD, np.int32), np.zeros((len(ids), width), np.float32))
         for index, (tokens, scores) in enumerate(zip(ids, log_probs, strict=True)):

@@ -21,11 +21,11 @@ GROUP_ROWS = 8  # In a prefix group, whose rows read their common pages together
 class Page:
     ids: Sequence[int]  # Of a prompt. A row's own pages have none.
     start: int
-    before: "Page | None" = None
+    before: Page | None = None
     rows: int = 0  # That have yet to finish with it.
     number: int = 0  # In the pool. 0 until it has a place there.
 
-    def with_earlier(self) -> list["Page"]:
+    def with_earlier(self) -> list[Page]:
         pages = [self]
         while (earlier := pages[-1].before) is not None:
             pages.append(earlier)

@@ -27,7 +27,7 @@ class FirstPass(NamedTuple):
     pull_back: Callable[[Caches], tuple[Variables]]
 
     @classmethod
-    def over(cls, model: Decoder, variables: Variables, prompts: Prompts, new_tokens: int) -> "FirstPass | None":
+    def over(cls, model: Decoder, variables: Variables, prompts: Prompts, new_tokens: int) -> FirstPass | None:
         """None where it cannot be shared: the caches of a scan carry no gradient, and a kernel takes whole trees."""
         sizes = prompts.trunk.shape[1], prompts.stems.shape[1], new_tokens, model.config.head_dim
         form = Attention(model.attention, model.platform).form(*sizes, model.dtype)
@@ -57,13 +57,13 @@ class Sequences(NamedTuple):
     first_pass: FirstPass | None = None  # Over the trunks, where the layout is `Forks`.
 
     @classmethod
-    def unpacked(cls, prompts: Prompts, completions: Array) -> "Sequences":
+    def unpacked(cls, prompts: Prompts, completions: Array) -> Sequences:
         """One completion a row. The stems are single tokens, as `Prompts.repeated` makes them."""
         tree = Tree.from_ids(prompts.trunk, jnp.concatenate([prompts.stems, completions[..., :-1]], -1))
         slots = jnp.arange(completions[0].size).reshape(completions.shape[1:])
         return cls(tree, completions.reshape(len(completions), -1), jnp.where(completions == PAD, PAD, slots))
 
-    def continuing(self, first_pass: FirstPass) -> "Sequences":
+    def continuing(self, first_pass: FirstPass) -> Sequences:
         """For the very weights that made `first_pass`."""
         assert isinstance(self.layout, Tree)
         return self._replace(layout=Forks(*self.layout), first_pass=first_pass)

@@ -47,7 +47,7 @@ class Sizes(NamedTuple):
     tile: Tile
 
     @classmethod
-    def of(cls, budget: Budget, rows: int, longest_prompt: int, max_new_tokens: int) -> "Sizes":
+    def of(cls, budget: Budget, rows: int, longest_prompt: int, max_new_tokens: int) -> Sizes:
         """For as many as `rows` at a time."""
         most_pages = budget.cache_tokens // PAGE
         own_pages = pages_for(max_new_tokens)

@@ -75,7 +75,7 @@ class Data:
     paths: Sequence[str | Path]
 
     @classmethod
-    def read(cls, data: Any, held_out: Any, validation: Any) -> "Data":
+    def read(cls, data: Any, held_out: Any, validation: Any) -> Data:
         def part(source: Any) -> Sequence[Example] | int:
             if isinstance(source, float | bool) or (isinstance(source, Integral) and int(source) < 0):
                 raise UserError(f"held_out and validation take data, or a number of prompts to set aside, not {source}")

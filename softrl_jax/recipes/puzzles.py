@@ -16,7 +16,7 @@ from softrl_jax.models.config import ModelConfig, gpt2
 from softrl_jax.objectives.mixing import Mixture
 from softrl_jax.recipes import sections, settings
 from softrl_jax.runtime.digests import digest, digest_of_value
-from softrl_jax.runtime.fingerprints import fingerprint
+from softrl_jax.runtime.fingerprints import fingerprint, signature_of
 from softrl_jax.runtime.references import is_reference, resolve
 from softrl_jax.tasks.grid import GridTask
 from softrl_jax.tasks.grid_rewards import BUILT_IN, PuzzleReward, built_in
@@ -75,7 +75,7 @@ def _user_task(section: ConfigDict) -> UserTask:
     found = resolve(section.task, "puzzles.task")
     factory = getattr(found, "of_size", found)
     with blaming(f"the task {section.task} cannot be built:"):
-        parameters = inspect.signature(factory).parameters.values()
+        parameters = signature_of(factory).parameters.values()
         task = factory(**{parameter.name: section[parameter.name] for parameter in parameters if _is_ours(parameter)})
     parts = fingerprint(task, "task")
     # Runs compare the parts that both have, so a method that is added must show in one of those.

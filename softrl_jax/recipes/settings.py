@@ -130,7 +130,7 @@ def json_object(value: Any, name: str) -> str:
         found = json.loads(value) if isinstance(value, str) else value
         if found is None or isinstance(found, Mapping):
             return json.dumps(dict(found or {}), sort_keys=True)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         pass
     raise UserError(f'{name} must be a JSON object, such as {{"enable_thinking": false}}, not {value!r}')
 

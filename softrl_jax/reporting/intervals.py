@@ -31,7 +31,7 @@ class Ratio(NamedTuple):
     is_share: bool = False
 
     @classmethod
-    def of(cls, values: np.ndarray, is_share: bool = False) -> "Ratio":
+    def of(cls, values: np.ndarray, is_share: bool = False) -> Ratio:
         """From values [prompts, ...], with NaN where there is none."""
         rows = np.asarray(values, float).reshape(len(values), -1)
         return cls(np.nansum(rows, -1), np.isfinite(rows).sum(-1), is_share)
@@ -53,7 +53,7 @@ class Ratio(NamedTuple):
         counts = np.asarray(self.counts)[known]
         return mean_and_margin((totals - self.mean * counts) / counts.mean())[1]
 
-    def minus(self, other: "Ratio") -> "Ratio":
+    def minus(self, other: Ratio) -> Ratio:
         """The difference, paired over the prompts that both measured alike."""
         paired = np.equal(self.counts, other.counts)
         return Ratio(paired * np.subtract(self.totals, other.totals), paired * np.asarray(self.counts))

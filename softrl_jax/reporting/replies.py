@@ -39,7 +39,7 @@ class Reply:
         if row.get("verdicts"):
             return list(map(_from_judge, row["verdicts"]))
         found = [_verdict(item["text"], item["passed"], item.get("weight", 1) < 0) for item in row.get("items", ())]
-        found += map(_verdict, row.get("instruction_id_list", ()), row.get("strict", ()))
+        found += map(_verdict, row.get("instruction_id_list", ()), row.get("strict", ()), strict=False)
         if "correct" in row:
             found.append(
                 Verdict(f"the answer is {row['answer']}", "Right" if row["correct"] else "Wrong", row["correct"])

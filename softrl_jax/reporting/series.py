@@ -29,7 +29,7 @@ def by_phase(rows: Iterable[Mapping[str, Any]]) -> dict[str, dict[str, Series]]:
         for name, value in row.items():
             try:
                 of_phase[name].fromlist([step, value])
-            except (TypeError, OverflowError):
+            except TypeError, OverflowError:
                 continue  # It is missing, or is no number.
     return {phase: _finite(of_phase) for phase, of_phase in points.items()}
 

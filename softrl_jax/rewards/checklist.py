@@ -155,7 +155,7 @@ class ChecklistReward(Reward):
         return [self.gold] if isinstance(self.gold, str | Path) else []
 
     @functools.cached_property
-    def _standalone(self) -> tuple[ChecklistScorer, "itertools.count[int]"]:
+    def _standalone(self) -> tuple[ChecklistScorer, itertools.count[int]]:
         """For calls from another trainer: a scorer that lasts as long as this reward, and a count of the calls."""
         stack = contextlib.ExitStack()
         weakref.finalize(self, stack.close)

@@ -19,7 +19,7 @@ from softrl_jax.data.writing import plain
 from softrl_jax.errors import UserError, blaming
 from softrl_jax.rewards.base import Reward, RewardState, Scorer, Scores, Setup
 from softrl_jax.runtime.awaiting import begun
-from softrl_jax.runtime.fingerprints import fingerprint, name_of
+from softrl_jax.runtime.fingerprints import fingerprint, name_of, signature_of
 from softrl_jax.runtime.hosts import share_work
 from softrl_jax.training.text_steps import Samples
 
@@ -41,7 +41,7 @@ class FunctionReward(Reward):
         inner = self.function.func if isinstance(self.function, functools.partial) else self.function
         try:
             return inspect.getsource(inner if inspect.isroutine(inner) else type(inner))
-        except (OSError, TypeError):
+        except OSError, TypeError:
             return self.name
 
     def parameters(self, name: str, cache: Path) -> dict[str, Any]:
@@ -117,7 +117,7 @@ class _FunctionScorer(Scorer):
                 for example, reply in pairs
             ],
         }
-        parameters = inspect.signature(self._reward.function).parameters
+        parameters = signature_of(self._reward.function).parameters
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         epoch = samples.step * self._prompts_a_step / self._prompts_an_epoch
         arguments = {
@@ -147,7 +147,7 @@ def _numbers(name: str, result: Any, count: int) -> list[float]:
     misleading = isinstance(result, Mapping | Set | str | bytes) or hasattr(result, "columns")
     try:
         values = None if misleading else [math.nan if value is None else float(value) for value in result]
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         values = None
     if values is None:
         raise UserError(

@@ -2,14 +2,11 @@
 
 import random
 from collections.abc import Sequence
-from typing import TypeVar
 
 from softrl_jax.data.splits import DATA_SEED
 
-Value = TypeVar("Value")
 
-
-def sample_of(examples: Sequence[Value], count: int = 512) -> list[Value]:
+def sample_of[Value](examples: Sequence[Value], count: int = 512) -> list[Value]:
     """The same ones every time, in their own order. Only those are read."""
     indices = random.Random(DATA_SEED).sample(range(len(examples)), min(count, len(examples)))
     return [examples[index] for index in sorted(indices)]

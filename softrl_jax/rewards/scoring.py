@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,7 +16,6 @@ from softrl_jax.training.text_steps import Rewarded, Samples
 
 MAX_UNREWARDED_STEPS = 10
 SAMPLES_KEPT = 32
-Value = TypeVar("Value")
 
 
 def names_of(rewards: Sequence[Reward]) -> list[str]:
@@ -24,7 +23,7 @@ def names_of(rewards: Sequence[Reward]) -> list[str]:
     return [name if names.count(name) == 1 else f"{name}_{index}" for index, name in enumerate(names)]
 
 
-def merged(by_reward: Mapping[str, Mapping[str, Value]]) -> dict[str, Value]:
+def merged[Value](by_reward: Mapping[str, Mapping[str, Value]]) -> dict[str, Value]:
     """Every reward's values in one mapping. A key that is already taken gets the later reward's name in front."""
     found: dict[str, Value] = {}
     for name, values in by_reward.items():

@@ -48,7 +48,7 @@ def absent_devices(name: str, count: int) -> Sequence[jax.Device] | None:
         return topologies.get_topology_desc(
             platform="cuda", target_config=target, topology=f"1x{hosts}x{count // hosts}"
         ).devices
-    except (NotImplementedError, RuntimeError):
+    except NotImplementedError, RuntimeError:
         return None
 
 

@@ -53,7 +53,7 @@ class ListDigest:
             return
         try:
             text = _as_json(self._waiting)
-        except (TypeError, ValueError):  # Keys that JSON cannot hold or sort, such as a table's numbered columns.
+        except TypeError, ValueError:  # Keys that JSON cannot hold or sort, such as a table's numbered columns.
             text = ascii(self._waiting)
         self._hash.update(self._separator + text[1:-1].encode())
         self._separator = b", "

@@ -1,5 +1,6 @@
 """What a user's function computes with: its code, and the values that it is bound to or reads."""
 
+import annotationlib
 import argparse
 import dataclasses
 import datetime
@@ -30,6 +31,11 @@ _DEEPEST = 12
 def name_of(function: Callable[..., Any]) -> str:
     inner = function.func if isinstance(function, functools.partial) else function
     return getattr(inner, "__name__", type(inner).__name__)
+
+
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    """Its annotations are left unevaluated, as they may name what is imported only for a type checker."""
+    return inspect.signature(function, annotation_format=annotationlib.Format.FORWARDREF)
 
 
 def fingerprint(function: object, name: str) -> dict[str, str]:
@@ -165,7 +171,7 @@ def _digest_of_array(value: Any) -> str | None:
 
     try:
         array = np.asarray(value)
-    except (TypeError, ValueError, RuntimeError):  # A tensor on an accelerator, or one that has a gradient.
+    except TypeError, ValueError, RuntimeError:  # A tensor on an accelerator, or one that has a gradient.
         return None
     if array.dtype.hasobject:
         return digest_of_value(array.tolist())

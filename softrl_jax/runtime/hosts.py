@@ -4,7 +4,7 @@ import concurrent.futures
 import contextvars
 import pickle
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -15,7 +15,6 @@ from softrl_jax.runtime import interrupts
 
 _sharing = contextvars.ContextVar("sharing", default=False)
 _MEETING_SECONDS = 1.0
-Value = TypeVar("Value")
 
 
 class _Outcome(NamedTuple):
@@ -68,7 +67,7 @@ def from_each_host(value: Any) -> list[Any]:
     return [pickle.loads(part.tobytes()) for part in parts]
 
 
-def on_first_host(work: Callable[[], Value]) -> Value:
+def on_first_host[Value](work: Callable[[], Value]) -> Value:
     """Every host calls this, the first does `work`, and all get its result or its error. `work` has no collectives.
 
     The hosts meet every second meanwhile, so that `work` may outlast the timeout of any collective or barrier.
@@ -90,7 +89,7 @@ def on_first_host(work: Callable[[], Value]) -> Value:
     return future.result()
 
 
-def _alone(work: Callable[[], Value]) -> Value:
+def _alone[Value](work: Callable[[], Value]) -> Value:
     _sharing.set(True)  # In this thread only.
     return work()
 

@@ -7,17 +7,14 @@ The gains are from `python -m benchmarks.workarounds`, on 2 cores of an AMD Zen 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-Carry = TypeVar("Carry")
-Result = TypeVar("Result")
-
 
 @dataclasses.dataclass(eq=False)
-class Workaround(Generic[Result]):
+class Workaround[Result]:
     """A function of arrays, written twice. The choice is made at lowering, so a trace serves any platform."""
 
     plain: Callable[..., Result]
@@ -65,7 +62,9 @@ def _scatter_slot(cache: jax.Array, new: jax.Array, slot: jax.Array) -> jax.Arra
 write_slot = Workaround(_write_slot, _scatter_slot)  # Saves 14% of decoding 16 rows.
 
 
-def _while_loop_on_bits(going_on: Callable[[Carry], jax.Array], step: Callable[[Carry], Carry], first: Carry) -> Carry:
+def _while_loop_on_bits[Carry](
+    going_on: Callable[[Carry], jax.Array], step: Callable[[Carry], Carry], first: Carry
+) -> Carry:
     """Saves 14% of decoding, for one more copy of the cache while the loop runs."""
     stored = functools.partial(jax.tree.map, as_bits)
     readable = functools.partial(jax.tree.map, from_bits)
@@ -75,7 +74,7 @@ def _while_loop_on_bits(going_on: Callable[[Carry], jax.Array], step: Callable[[
     return readable(last)
 
 
-def while_loop(going_on: Callable[[Carry], jax.Array], step: Callable[[Carry], Carry], first: Carry) -> Carry:
+def while_loop[Carry](going_on: Callable[[Carry], jax.Array], step: Callable[[Carry], Carry], first: Carry) -> Carry:
     """`jax.lax.while_loop`, for a loop that carries caches and changes them by `write_slot`."""
     step = jax.jit(step)  # Traced once for both twins.
     plain = functools.partial(jax.lax.while_loop, going_on, step)

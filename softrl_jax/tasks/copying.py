@@ -28,5 +28,5 @@ def copied_share(prompt: str, response: str) -> float:
     return copied / len(words)
 
 
-def _runs(words: list[str], length: int) -> "zip[tuple[str, ...]]":
+def _runs(words: list[str], length: int) -> zip[tuple[str, ...]]:
     return zip(*(words[shift:] for shift in range(length)), strict=False)

@@ -10,11 +10,11 @@ class Puzzles(NamedTuple):
     solution: Any  # [N, cells]: each cell's value.
     order: Any  # [N, cells]: the cells to fill, in the solver's order, then -1.
 
-    def take(self, index: Any) -> "Puzzles":
+    def take(self, index: Any) -> Puzzles:
         return Puzzles(*(field[index] for field in self))
 
     @classmethod
-    def join(cls, parts: "list[Puzzles]") -> "Puzzles":
+    def join(cls, parts: list[Puzzles]) -> Puzzles:
         width = max(part.clues.shape[1] for part in parts)
 
         def widened(part: Puzzles) -> Puzzles:

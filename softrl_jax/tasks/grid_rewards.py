@@ -26,7 +26,7 @@ class Answers(NamedTuple):
     clues: jax.Array  # [B, G, ...]: as in `Puzzles`.
 
     @classmethod
-    def read(cls, spelling: np.ndarray, tokens: jax.Array, puzzles: Puzzles) -> "Answers":
+    def read(cls, spelling: np.ndarray, tokens: jax.Array, puzzles: Puzzles) -> Answers:
         """From tokens [B, G, T] that answer puzzles [B, ...]."""
 
         def for_each_answer(array: jax.Array) -> jax.Array:

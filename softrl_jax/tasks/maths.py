@@ -94,7 +94,7 @@ def _agree(expected: list[Any], given: list[Any]) -> bool:
         same = timeout(_SECONDS)(_same_number)(expected[0], given[0])
     except TimeoutException:
         return False
-    except (ArithmeticError, AttributeError, TypeError, ValueError, RecursionError):  # SymPy cannot evaluate it.
+    except ArithmeticError, AttributeError, TypeError, ValueError, RecursionError:  # SymPy cannot evaluate it.
         same = None
     if same is not None:
         return same

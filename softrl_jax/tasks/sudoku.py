@@ -3,7 +3,6 @@
 import functools
 import math
 from dataclasses import dataclass
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +10,6 @@ import numpy as np
 
 from softrl_jax.errors import UserError
 from softrl_jax.tasks.grid import Puzzles, compact_spelling, hash_sets
-
-Array = TypeVar("Array", np.ndarray, jax.Array)
 
 
 @functools.cache
@@ -24,7 +21,7 @@ def _units(side: int) -> np.ndarray:
     return np.concatenate([kind == np.arange(side)[:, None] for kind in kinds]).astype(np.float32)
 
 
-def _candidates(grid: Array, side: int) -> Array:
+def _candidates[Array: (np.ndarray, jax.Array)](grid: Array, side: int) -> Array:
     """[N, values, cells]: what each empty cell (-1) of grids [N, cells] may still hold."""
     units = _units(side)
     placed = grid[:, None] == np.arange(side)[:, None]
@@ -32,7 +29,7 @@ def _candidates(grid: Array, side: int) -> Array:
     return (seen.reshape(placed.shape) == 0) & (grid[:, None] < 0)
 
 
-def _singles(grid: Array, side: int) -> tuple[Array, Array]:
+def _singles[Array: (np.ndarray, jax.Array)](grid: Array, side: int) -> tuple[Array, Array]:
     """[N, cells] twice: the cells with one candidate, and those that alone can hold a value in some unit."""
     units = _units(side)
     candidates = _candidates(grid, side)
@@ -66,7 +63,7 @@ class Sudoku:
     max_clues: int = 0  # The most givens of a generated puzzle. 0: no limit.
 
     @classmethod
-    def of_size(cls, size: str, encoding: str = "shah", max_clues: int = 0) -> "Sudoku":
+    def of_size(cls, size: str, encoding: str = "shah", max_clues: int = 0) -> Sudoku:
         if size not in ("4x4", "9x9"):
             raise UserError(f"a Sudoku size is 4x4 or 9x9, not '{size}'")
         return cls(int(size[0]), encoding, max_clues)

@@ -78,7 +78,7 @@ def train(phase: Phase, state: State, run: Run, profile: bool = False) -> State:
         """A signal, or a reward or judge that fails, leaves the weights sound, so they are saved first."""
         try:
             yield
-        except (Diverged, NotSaved):
+        except Diverged, NotSaved:
             raise
         except UserError as error:
             if not jax.tree.leaves(state)[0].is_deleted():

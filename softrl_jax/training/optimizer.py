@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +14,6 @@ from softrl_jax.models.decoder import Variables
 from softrl_jax.runtime import workarounds
 from softrl_jax.runtime.weights import is_matrix, is_stacked
 
-Batch = TypeVar("Batch")  # A pytree whose arrays share a first axis.
-Sums = TypeVar("Sums")
 Metrics = dict[str, Any]
 # (trainable, batch) -> the loss and its metrics, as sums that add across micro-batches.
 Loss = Callable[[Variables, Any], tuple[jax.Array, Metrics]]
@@ -107,7 +105,7 @@ def _map_leaves(function: Callable[[Any, jax.Array], Any]) -> Callable[[Any], An
     return lambda tree: jax.tree.map_with_path(function, tree)
 
 
-def sum_over_micro_batches(function: Callable[[Batch], Sums], batch: Batch, count: int) -> Sums:
+def sum_over_micro_batches[Batch, Sums](function: Callable[[Batch], Sums], batch: Batch, count: int) -> Sums:
     if count == 1:
         return function(batch)
     parts = split_batch(batch, count)
@@ -115,7 +113,7 @@ def sum_over_micro_batches(function: Callable[[Batch], Sums], batch: Batch, coun
     return jax.lax.scan(lambda total, part: (optax.tree.add(total, function(part)), None), zeros, parts)[0]
 
 
-def split_batch(batch: Batch, count: int) -> Batch:
+def split_batch[Batch](batch: Batch, count: int) -> Batch:
     """[B, ...] -> [count, B / count, ...]. Strided, so that every part stays spread over all devices."""
     return jax.tree.map(lambda x: x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1), batch)
 
@@ -130,7 +128,7 @@ def gradient_of(loss: Loss, trainable: Variables, batch: object, weight: ArrayLi
     return jax.grad(weighted, has_aux=True)(trainable)
 
 
-def compiled_update(update: Callable[..., Any], state: Sums, in_place: bool = True) -> jax.stages.Wrapped:
+def compiled_update[Sums](update: Callable[..., Any], state: Sums, in_place: bool = True) -> jax.stages.Wrapped:
     """Jits update(settings, state, ...), so that what it returns first has the state's shardings."""
     shardings = jax.tree.map(lambda leaf: leaf.sharding, state)
     options = workarounds.update_options(jax.tree.leaves(shardings)[0])

@@ -28,7 +28,7 @@ class Policy:
     @classmethod
     def of(
         cls, lm: LanguageModel, base: Variables, adapter: lora.Adapter | None, seed: int, origin: Any = None
-    ) -> "Policy":
+    ) -> Policy:
         """From float32 weights, or under LoRA from ones that are narrow already, and may hold the adapter's."""
         if adapter is None:
             return cls(lm, {}, base, None, origin)

@@ -106,7 +106,7 @@ class Run:
             writer(self.local / name, content)
             self._upload()
 
-    def exporting_to(self, name: str) -> "Run":
+    def exporting_to(self, name: str) -> Run:
         """This run, with another folder in the place of model/."""
         run = copy.copy(self)
         run._model = name

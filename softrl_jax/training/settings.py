@@ -64,7 +64,7 @@ class GrpoSettings:
     epochs: float = 0.0  # In place of `steps`, once the prompts have been counted.
     mask_truncated_completions: bool = False
 
-    def lasting(self, steps: int) -> "GrpoSettings":
+    def lasting(self, steps: int) -> GrpoSettings:
         """With the rate's warm-up and decay laid over `steps`."""
         optimizer = self.optimizer
         if self.warmup_ratio:
@@ -73,7 +73,7 @@ class GrpoSettings:
             optimizer = replace(optimizer, decay_steps=steps)
         return replace(self, steps=steps, optimizer=optimizer)
 
-    def over(self, examples: int) -> "GrpoSettings":
+    def over(self, examples: int) -> GrpoSettings:
         """With `epochs`, the fewest steps that make that many passes over the training prompts."""
         if not self.epochs:
             return self

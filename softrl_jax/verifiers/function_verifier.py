@@ -67,7 +67,7 @@ def _chance(answer: Any) -> float:
         return {YES: 1.0, NO: 0.0}.get(parse_verdict(answer), math.nan)
     try:
         chance = float(answer)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         chance = math.inf
     if chance < 0 or chance > 1:
         raise UserError(

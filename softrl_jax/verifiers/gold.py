@@ -24,23 +24,23 @@ class Gold(NamedTuple):
     cases: Sequence[Case]
     labels: np.ndarray  # [N, K]: 1, 0, or NaN for padding.
 
-    def take(self, indices: Any) -> "Gold":
+    def take(self, indices: Any) -> Gold:
         cases = [self.cases[index] for index in indices]
         return Gold(cases, self.labels[np.asarray(indices, int), : item_mask(cases).shape[1]])
 
     @classmethod
-    def join(cls, parts: "Sequence[Gold]") -> "Gold":
+    def join(cls, parts: Sequence[Gold]) -> Gold:
         cases = [case for part in parts for case in part.cases]
         labels = np.concatenate([part.labels[item_mask(part.cases)] for part in parts])
         return cls(cases, by_item(cases, labels, np.nan))
 
-    def holistic(self, criterion: str) -> "Gold":
+    def holistic(self, criterion: str) -> Gold:
         """The same responses with one item each, which is true when they meet every criterion and no harm."""
         cases = [dataclasses.replace(case, items=(Item(criterion, kind=HOLISTIC),)) for case in self.cases]
         good = np.where(item_weights(self.cases) < 0, 1 - self.labels, self.labels)
         return Gold(cases, np.nanmin(good, -1, keepdims=True))
 
-    def split(self, held_out_share: float, also_held_out: Container[str] = ()) -> tuple["Gold", "Gold"]:
+    def split(self, held_out_share: float, also_held_out: Container[str] = ()) -> tuple[Gold, Gold]:
         """Training and held-out parts that share no prompt."""
         prompts = sorted({case.prompt for case in self.cases}, key=lambda text: (zlib.crc32(text.encode()), text))
         drawn = set(prompts[: max(1, round(held_out_share * len(prompts)))])

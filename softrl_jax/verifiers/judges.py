@@ -1,6 +1,5 @@
 """Descriptions of verifiers. Making one checks it, and loads nothing: `opening.open_verifier` does that."""
 
-import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,6 +10,7 @@ from urllib.parse import urlsplit
 
 from softrl_jax.data.tables import Source
 from softrl_jax.errors import UserError
+from softrl_jax.runtime.fingerprints import signature_of
 from softrl_jax.verifiers.server import check_address
 from softrl_jax.verifiers.server_client import KEY_VARIABLE
 from softrl_jax.verifiers.server_protocol import token_limit
@@ -135,14 +135,14 @@ class FunctionJudge(Judge):
     def __post_init__(self) -> None:
         super().__post_init__()
         try:
-            inspect.signature(self.function).bind_partial("prompt", "response", "criterion")
+            signature_of(self.function).bind_partial("prompt", "response", "criterion")
         except TypeError:
             raise UserError("from_function takes a function of (prompt, response, criterion)") from None
 
     @property
     def columns(self) -> tuple[str, ...]:
         """Its further parameters that have no default."""
-        further = list(inspect.signature(self.function).parameters.values())[3:]
+        further = list(signature_of(self.function).parameters.values())[3:]
         named = [x for x in further if x.kind in (x.POSITIONAL_OR_KEYWORD, x.KEYWORD_ONLY)]
         return tuple(parameter.name for parameter in named if parameter.default is parameter.empty)
 
@@ -195,7 +195,7 @@ def columns_of_all(judges: Sequence[Judge]) -> tuple[str, ...]:
 
 
 def _described(kind: Any, options: Mapping[str, Any], **given: Any) -> Any:
-    known = [name for name in inspect.signature(kind).parameters if name not in given]
+    known = [name for name in signature_of(kind).parameters if name not in given]
     if unknown := [name for name in options if name not in known]:
         raise UserError(f"this verifier has no option '{unknown[0]}'; it has {', '.join(known)}")
     return kind(**given, **options)

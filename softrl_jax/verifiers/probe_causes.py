@@ -41,7 +41,7 @@ class Leniency(NamedTuple):
     other_answer: bool
 
     @classmethod
-    def of(cls, probed: Sequence[ProbedItem]) -> "Leniency":
+    def of(cls, probed: Sequence[ProbedItem]) -> Leniency:
         def passes_nearly_all(control: str) -> bool:
             found = [item.verdicts[control] for item in probed]
             met = [x.met for x in found if x.item.weight > 0 and x.met is not None and not _FORBIDS.search(x.item.text)]

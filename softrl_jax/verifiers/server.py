@@ -50,7 +50,7 @@ def _parameters(model: str, max_tokens: int, temperature: float, extra_body: Map
     """What every request holds. As in OpenAI's client, `extra_body` has the last word; None leaves a field out."""
     try:
         extra = json.loads(json.dumps(dict(extra_body), default=dict))
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise UserError("extra_body must be a mapping that JSON can hold") from None
     if reserved := sorted(extra.keys() & {"model", "messages", "n", "stream"}):
         raise UserError(f"extra_body cannot set {', '.join(reserved)}")

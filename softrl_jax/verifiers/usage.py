@@ -21,10 +21,10 @@ class Usage(NamedTuple):
     def tokens(self) -> int:
         return self.prompt_tokens + self.completion_tokens + self.estimated_tokens
 
-    def plus(self, other: "Usage", times: int = 1) -> "Usage":
+    def plus(self, other: Usage, times: int = 1) -> Usage:
         return Usage(*(mine + times * theirs for mine, theirs in zip(self, other, strict=True)))
 
-    def minus(self, other: "Usage") -> "Usage":
+    def minus(self, other: Usage) -> Usage:
         return self.plus(other, -1)
 
     def metrics(self) -> dict[str, float]:

@@ -1,6 +1,7 @@
 """Users' reward functions: what they are given, and what they may return."""
 
 import asyncio
+import inspect
 
 import numpy as np
 import pandas as pd
@@ -26,6 +27,18 @@ def test_a_function_cannot_alter_what_another_call_sees(tiny_model, tmp_path):
     data = [{"prompt": [{"role": "user", "content": "include cat"}], "rule": {"names": ["short"]}}]
     softrl_jax.train(tiny_model, data, [vandal, vandal], tmp_path, steps=2, **SMALL)
     assert seen == [("include cat", "assistant", True, "short")] * 128 and data[0]["rule"] == {"names": ["short"]}
+
+
+def test_annotations_may_name_what_only_a_type_checker_imports(tiny_model):
+    def typed(completions: Texts) -> Scores:  # noqa: F821
+        return [1.0] * len(completions)
+
+    def judge(prompt: Text, response: Text, criterion: Text) -> bool:  # noqa: F821
+        return True
+
+    assert softrl_jax.evaluate(tiny_model, DATA, typed, max_new_tokens=6, dtype="float32")["reward"] == 1
+    assert softrl_jax.verifiers.from_function(judge).columns == ()
+    assert "rewards" in inspect.signature(softrl_jax.train).parameters
 
 
 def test_async_functions_wait_together(tiny_model):

@@ -192,19 +192,19 @@ def test_a_damaged_cache_entry_is_rebuilt(tmp_path, damage):
         path.write_bytes({"truncated": content[:middle], "overwritten": changed}.get(damage, b""))
         if damage == "missing":
             path.unlink()
-        assert all(map(np.array_equal, load(), expected))
+        assert all(map(np.array_equal, load(), expected, strict=True))
 
 
 def test_a_whole_cache_entry_is_read_and_another_in_its_place_is_not(tmp_path, caplog):
     caplog.set_level("INFO", "softrl_jax")
     expected = cached_split(Sudoku(4), 50, 0, "test", tmp_path / "a")
-    assert all(map(np.array_equal, cached_split(Sudoku(4), 50, 0, "test", tmp_path / "a"), expected))
+    assert all(map(np.array_equal, cached_split(Sudoku(4), 50, 0, "test", tmp_path / "a"), expected, strict=True))
     assert caplog.text.count("generating") == 1
     cached_split(Sudoku(4), 50, 1, "test", tmp_path / "b")
     ours, theirs = (next((tmp_path / name).glob("puzzles/*.checksum")) for name in "ab")
     shutil.copy(theirs, ours)
     shutil.copytree(theirs.with_suffix(""), ours.with_suffix(""), dirs_exist_ok=True)
-    assert all(map(np.array_equal, cached_split(Sudoku(4), 50, 0, "test", tmp_path / "a"), expected))
+    assert all(map(np.array_equal, cached_split(Sudoku(4), 50, 0, "test", tmp_path / "a"), expected, strict=True))
 
 
 def rewards(moves, names=("solve", "order")):
@@ -284,7 +284,7 @@ def test_shahs_sudoku_files(tmp_path):
             [(givens >= 0).sum(), *(x for c in cells for x in (c // 9, c % 9, solution[c] + 1, givens[c] < 0))]
         )
     np.save(tmp_path / "s.npy", table)
-    assert all(map(np.array_equal, Sudoku(9).read(str(tmp_path / "s.npy"))[0], found))
+    assert all(map(np.array_equal, Sudoku(9).read(str(tmp_path / "s.npy"))[0], found, strict=True))
     table[1][3] = table[1][3] % 9 + 1
     np.save(tmp_path / "s.npy", table)
     with pytest.raises(UserError, match="row 2: malformed"):

@@ -5,7 +5,7 @@ does not depend on what was subtracted, so only the second pass is differentiate
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +16,6 @@ from softrl_jax.models.precision import matmul
 
 BLOCK = 512
 _HIDDEN = -1e30  # The score of a key that is not visible.
-
-Total = TypeVar("Total")
 
 
 class Queries(NamedTuple):
@@ -78,7 +76,7 @@ def _attend_block(queries: Queries, all_keys: Keys, window: int | None, dtype: s
     return (sums.values / jnp.where(sums.weights > 0, sums.weights, 1)).astype(dtype)
 
 
-def _fold(update: Callable[[Total, Keys], Total], start: Total, all_keys: Keys, needed: jax.Array) -> Total:
+def _fold[Total](update: Callable[[Total, Keys], Total], start: Total, all_keys: Keys, needed: jax.Array) -> Total:
     """Applies `update` for each needed block of keys. The backward pass computes each tile again."""
 
     def step(total: Total, block: tuple[Keys, jax.Array]) -> tuple[Total, None]:

@@ -17,7 +17,7 @@ class Tokens(NamedTuple):
     segments: jax.Array
 
     @classmethod
-    def of(cls, tree: Tree) -> "Tokens":
+    def of(cls, tree: Tree) -> Tokens:
         segments = tree.branches.segments
         first_of_row = TRUNK + segments.max() * jnp.arange(segments.shape[1])[:, None]
         trunk = tree.trunk._replace(segments=jnp.where(tree.trunk.segments > 0, TRUNK, 0))
@@ -25,7 +25,7 @@ class Tokens(NamedTuple):
         flat = Tree(trunk, branches).flat()
         return cls(jnp.asarray(flat.positions), jnp.asarray(flat.segments))
 
-    def see(self, keys: "Tokens", window: int | None) -> jax.Array:
+    def see(self, keys: Tokens, window: int | None) -> jax.Array:
         """[B, queries, keys]. Padding sees nothing."""
         own = self.segments[:, :, None]
         other = keys.segments[:, None]

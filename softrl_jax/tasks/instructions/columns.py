@@ -31,4 +31,4 @@ def constraints_of(row: Row) -> tuple[rules.Constraint, ...]:
         cleaned = [rules.clean_arguments(*pair) for pair in zip(kinds, without_padding(arguments), strict=True)]
     except ValueError as error:
         raise UserError(f"{row.where}: {error}") from None
-    return tuple(map(wording.constraint, kinds, cleaned))
+    return tuple(map(wording.constraint, kinds, cleaned, strict=True))

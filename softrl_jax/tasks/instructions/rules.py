@@ -81,7 +81,7 @@ def _highlights(text: str, num_highlights: int) -> bool:
 def _is_json(text: str) -> bool:
     try:
         json.loads(re.sub(r"^```(json|Json|JSON)?", "", text.strip()).removesuffix("```"))
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return False
     return True
 

@@ -35,7 +35,7 @@ class Zebra:
     tie_break: str = "cell"  # Or "clue": see the solver.
 
     @classmethod
-    def of_size(cls, size: str, encoding: str = "shah", max_clues: int = 0, tie_break: str = "cell") -> "Zebra":
+    def of_size(cls, size: str, encoding: str = "shah", max_clues: int = 0, tie_break: str = "cell") -> Zebra:
         match = re.fullmatch(r"(\d)x(\d)", size.strip().lower())
         if not match or not all(int(side) in SIZES for side in match.groups()):
             raise UserError(f"a Zebra size is houses x attributes, from 3x3 to 6x6, not '{size}'")
@@ -84,7 +84,7 @@ class Zebra:
     def fingerprints(self, puzzles: Puzzles) -> np.ndarray:
         return hash_sets(self._pairs_as_ids(puzzles))
 
-    def forced_cells(self, clues: "jax.Array", solution: "jax.Array", filled: "jax.Array") -> "jax.Array":
+    def forced_cells(self, clues: jax.Array, solution: jax.Array, filled: jax.Array) -> jax.Array:
         from softrl_jax.tasks.zebra.forced import forced_cells
 
         return forced_cells(clues, solution.reshape(self.shape), filled.reshape(self.shape)).ravel()
