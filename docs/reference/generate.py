@@ -164,8 +164,9 @@ def _judge_options(kind: Any, function: Callable[..., Any]) -> str:
 
 
 def _annotation(annotation: Any) -> str:
-    """Without module names, which differ between versions of Python."""
+    """With `Data` spelt out, and without module names, which differ between versions of Python."""
     text = annotation if isinstance(annotation, str) else inspect.formatannotation(annotation)
+    text = re.sub(r"\bData\b", inspect.formatannotation(api.Data), text)
     return "`{}`".format(re.sub(r"\b(?:\w+\.)+(?=\w)", "", text))
 
 
