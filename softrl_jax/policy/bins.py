@@ -186,7 +186,7 @@ def _laid_out(own: _Bin, prompts: Sequence[Ids], completions: np.ndarray) -> Pas
     segments[trunk, place] = member + 1
     sources[trunk, member] = group * group_size + member
 
-    for index, length in enumerate(trunk_lengths):
+    for index, length in enumerate(trunk_lengths.tolist()):
         if index == 0 or own.groups[index] != own.groups[index - 1]:
             ids[used : used + length] = prompts[own.groups[index]][:-1]
             positions[used : used + length] = np.arange(length)

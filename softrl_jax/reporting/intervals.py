@@ -38,7 +38,7 @@ class Ratio(NamedTuple):
 
     @property
     def mean(self) -> float:
-        return float(np.sum(self.totals) / np.sum(self.counts)) if np.any(self.counts) else np.nan
+        return float(np.asarray(self.totals).sum() / np.asarray(self.counts).sum()) if np.any(self.counts) else np.nan
 
     def interval(self) -> list[float]:
         if self.is_share and np.any(self.counts):
@@ -55,5 +55,6 @@ class Ratio(NamedTuple):
 
     def minus(self, other: Ratio) -> Ratio:
         """The difference, paired over the prompts that both measured alike."""
-        paired = np.equal(self.counts, other.counts)
-        return Ratio(paired * np.subtract(self.totals, other.totals), paired * np.asarray(self.counts))
+        counts = np.asarray(self.counts)
+        paired = counts == np.asarray(other.counts)
+        return Ratio(paired * (np.asarray(self.totals) - np.asarray(other.totals)), paired * counts)
