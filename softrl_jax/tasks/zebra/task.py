@@ -1,5 +1,7 @@
 """Zebra puzzles as a `GridTask`."""
 
+from __future__ import annotations  # `jax.jit` reads signatures, and JAX is imported late.
+
 import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
