@@ -232,7 +232,7 @@ def test_training_goes_on_from_an_adapter_which_is_also_the_reference(stored, tm
     assert first == pytest.approx(0, abs=1e-7) and second > 1e-6
     before, after = (load_file(f"{x}/adapter_model.safetensors") for x in (stored, f"{result.model}/adapter"))
     assert before.keys() == after.keys() and 0 < max(np.abs(before[x] - after[x]).max() for x in before) < 0.03
-    assert base_model(Pretrained.open(str(stored)).name, adapter=str(tmp_path / "run")).lora_rank == 2
+    assert base_model(Pretrained.open(str(stored)).name, adapter=str(tmp_path / "run")).adapter.rank == 2
 
 
 @slow
