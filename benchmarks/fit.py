@@ -28,7 +28,7 @@ def main() -> None:
             flags += ["--accelerator=h100", "--devices=8", f"--prompt_tokens={prompt}"]
             output = subprocess.check_output([sys.executable, "-m", "experiments.plan", *flags], text=True)
             print(f"{config} at {prompt} + {new} tokens\n{output}", flush=True)
-            if "Compiled" not in output or "compiler failed" in output:
+            if "Compiled" not in output:
                 sys.exit("not everything was compiled")
             found = json.loads(output.splitlines()[-1])
             if (

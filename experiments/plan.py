@@ -75,8 +75,14 @@ def main() -> None:
     if devices:
         try:
             peaks, gathered = _show_compiled(found)
-        except jax.errors.JaxRuntimeError as error:  # Some versions compile cuDNN's attention only on a real GPU.
-            print(f"The estimate stands, as the compiler failed; try --config.attention=blockwise: {error!s:.200}")
+        except jax.errors.JaxRuntimeError as error:
+            if "cudnn" not in str(error).lower():
+                raise
+            config.attention = "blockwise"
+            found = plan(config, list(devices), accelerator, flags.prompt_tokens)
+            print("cuDNN's attention compiles only on a real GPU, so the blockwise form stands in for it.")
+            print(f"With that, the update takes {found.pass_count} pass(es).")
+            peaks, gathered = _show_compiled(found)
     elif compiles and flags.accelerator in ("h100", "h200"):
         print('Nothing was compiled, as that needs the CUDA plugin: pip install "jax[cuda12]".')
     if max(peaks.values()) <= accelerator.memory:
