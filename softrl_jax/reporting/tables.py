@@ -57,7 +57,9 @@ def summarise(arms: Sequence[Arm], paper_start: float | None = None) -> Table:
     }
     differences = {f"minus {first.label}": [difference(arm.by_seed, first.by_seed) for arm in rows]}
     if any(arm.start for arm in arms):
-        differences = {"minus start": [difference(arm.by_seed, arm.start) for arm in rows], **differences}
+        # A control with no GRPO, such as longer fine-tuning, ends where it starts, so it takes the others' start.
+        gains = [difference(arm.by_seed, start if arm.by_seed == arm.start else arm.start) for arm in rows]
+        differences = {"minus start": gains, **differences}
     return Table(rows, {metrics[0]: means[metrics[0]], **differences, **means})
 
 

@@ -23,10 +23,14 @@ def test_arms_that_start_apart_are_each_paired_with_their_own_start():
     ]
 
 
-def test_a_control_that_does_not_train_leaves_the_others_their_start():
+def test_a_control_that_does_not_train_is_measured_from_the_others_start():
     trained = tables.Arm("a", {0: {"x": 0.5}}, start={0: {"x": 0.1}})
     control = tables.Arm("b", {0: {"x": 0.3}}, start={0: {"x": 0.3}})
-    assert tables.cells(tables.summarise([trained, control]))[1][:3] == ["start", "1", "0.100"]
+    assert [row[:4] for row in tables.cells(tables.summarise([trained, control]))[1:]] == [
+        ["start", "1", "0.100", "–"],
+        ["a", "1", "0.500", "+0.400"],
+        ["b", "1", "0.300", "+0.200"],
+    ]
 
 
 def test_a_gain_is_paired_over_the_prompts_that_both_evaluations_scored():
