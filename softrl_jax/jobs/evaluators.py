@@ -123,8 +123,8 @@ def changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, An
     """For two kept evaluations: each figure's 95% intervals, and its gain, paired by prompt."""
     found: dict[str, Any] = {}
     for name in (name for name in after["ratios"] if name in before["ratios"]):
-        old = Ratio(**before["ratios"][name])
-        new = Ratio(**after["ratios"][name])
+        old = Ratio.from_json(before["ratios"][name])
+        new = Ratio.from_json(after["ratios"][name])
         gain = new.minus(old)
         found[f"{name}_gain"] = {"mean": gain.mean, "margin": gain.margin()}
         found[f"{name}_intervals"] = {"before": old.interval(), "after": new.interval()}

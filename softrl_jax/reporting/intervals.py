@@ -1,6 +1,7 @@
 """95% confidence intervals."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -26,8 +27,8 @@ def mean_and_margin(values: ArrayLike) -> tuple[float, float]:
 class Ratio(NamedTuple):
     """A figure that is Σ totals / Σ counts over prompts, such as items passed over items, or a mean reward."""
 
-    totals: ArrayLike  # [prompts]
-    counts: ArrayLike  # [prompts], 0 where the figure is missing.
+    totals: np.ndarray  # [prompts]
+    counts: np.ndarray  # [prompts], 0 where the figure is missing.
     is_share: bool = False
 
     @classmethod
@@ -36,25 +37,28 @@ class Ratio(NamedTuple):
         rows = np.asarray(values, float).reshape(len(values), -1)
         return cls(np.nansum(rows, -1), np.isfinite(rows).sum(-1), is_share)
 
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> Ratio:
+        return cls(np.asarray(fields["totals"]), np.asarray(fields["counts"]), fields["is_share"])
+
     @property
     def mean(self) -> float:
-        return float(np.asarray(self.totals).sum() / np.asarray(self.counts).sum()) if np.any(self.counts) else np.nan
+        return float(self.totals.sum() / self.counts.sum()) if self.counts.any() else np.nan
 
     def interval(self) -> list[float]:
-        if self.is_share and np.any(self.counts):
+        if self.is_share and self.counts.any():
             return wilson(self.mean, int(np.count_nonzero(self.counts)))
         return [self.mean - self.margin(), self.mean + self.margin()]
 
     def margin(self) -> float:
         """The half-width of Student's t interval over prompts, by the delta method."""
-        if not (known := np.asarray(self.counts) > 0).any():
+        if not (known := self.counts > 0).any():
             return np.nan
-        totals = np.asarray(self.totals)[known]
-        counts = np.asarray(self.counts)[known]
+        totals = self.totals[known]
+        counts = self.counts[known]
         return mean_and_margin((totals - self.mean * counts) / counts.mean())[1]
 
     def minus(self, other: Ratio) -> Ratio:
         """The difference, paired over the prompts that both measured alike."""
-        counts = np.asarray(self.counts)
-        paired = counts == np.asarray(other.counts)
-        return Ratio(paired * (np.asarray(self.totals) - np.asarray(other.totals)), paired * counts)
+        paired = self.counts == other.counts
+        return Ratio(paired * (self.totals - other.totals), paired * self.counts)

@@ -54,6 +54,13 @@ class FunctionReward(Reward):
     def _first_fingerprint(self) -> dict[str, str]:
         return fingerprint(self.function, "")
 
+    def takes(self, keyword: str) -> bool:
+        return any(x.name == keyword or x.kind is x.VAR_KEYWORD for x in self._signature.parameters.values())
+
+    @functools.cached_property
+    def _signature(self) -> inspect.Signature:
+        return signature_of(self.function)
+
     def start(self, setup: Setup) -> Scorer:
         columns = [column for column in setup.splits.columns() if column != "prompt"]
         return _FunctionScorer(self, columns, setup)
@@ -117,17 +124,15 @@ class _FunctionScorer(Scorer):
                 for example, reply in pairs
             ],
         }
-        parameters = signature_of(self._reward.function).parameters
-        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         epoch = samples.step * self._prompts_a_step / self._prompts_an_epoch
         arguments = {
-            **{key: list(map(copy.deepcopy, x)) for key, x in lists.items() if takes_all or key in parameters},
+            **{key: list(map(copy.deepcopy, x)) for key, x in lists.items() if self._reward.takes(key)},
             "completion_ids": [list(reply.ids) for _, reply in pairs],
             "trainer_state": SimpleNamespace(global_step=samples.step, max_steps=self._max_steps, epoch=epoch),
             "log_metric": lambda name, value: self._logged[name].append(float(value)),
             "log_extra": self._log_extra,
         }
-        return {key: value for key, value in arguments.items() if takes_all or key in parameters}
+        return {key: value for key, value in arguments.items() if self._reward.takes(key)}
 
     def _blame(self) -> Any:
         def hint(error: Exception) -> str:

@@ -5,6 +5,7 @@ import math
 import os
 import subprocess
 import sys
+from collections import Counter
 
 import jax
 import pytest
@@ -12,6 +13,7 @@ import transformers
 
 from benchmarks.workloads import COMMAND_R7B
 from softrl_jax import cli
+from softrl_jax.jobs.planning import Plan, Program
 from softrl_jax.recipes.plan import plan
 from softrl_jax.runtime import accelerators, compiling
 from tests.support import ROOT
@@ -63,6 +65,25 @@ def test_the_estimate_needs_no_weights_and_ends_in_json(command, tmp_path, capsy
     assert 12 < figures["update_gb"] < 64 and 28 < figures["sampling_gb"] < 64 and figures["gathered_gb_per_token"] == 0
     assert "one of h100" in command(*flags, "--devices=8")
     assert command("plan", "--config=sweep_mix", "--devices=1", "--accelerator=cpu") is None
+
+
+def test_blockwise_attention_stands_in_where_the_compiler_refuses_cudnn(command, tmp_path, capsys, monkeypatch):
+    def compiled(found):
+        if found.lm.model.attention != "blockwise":
+            raise jax.errors.JaxRuntimeError(refusal)
+        yield Program("update", "GRPO", 3 * 10**9, compiling.Usage(0, 0, Counter(), Counter()))
+
+    monkeypatch.setattr(compiling, "absent_devices", lambda name, count: jax.devices()[:count])
+    monkeypatch.setattr(Plan, "compiled", compiled)
+    config_for(tmp_path, layers=1)
+    flags = "plan", "--config=soft_rlvr", f"--config.model.name={tmp_path}", "--devices=1", "--accelerator=h100"
+    refusal = "cuDNN has no engine for this graph"
+    assert command(*flags) is None
+    printed = capsys.readouterr().out
+    assert "blockwise form stands in" in printed and json.loads(printed.splitlines()[-1])["update_gb"] == 3
+    refusal = "another fault"
+    with pytest.raises(jax.errors.JaxRuntimeError, match=refusal):
+        command(*flags)
 
 
 SHARDED = """
