@@ -165,8 +165,8 @@ _HARD_TESTBED = _TESTBED | {
 }
 _SMOLLM2 = {
     "model.name": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "data.validation": 32,
-    "data.held_out": 64,
+    "data.validation": 64,
+    "data.held_out": 128,
     # The kinds that show at a glance: a verifier of this size cannot count.
     "data.kinds": (
         *("change_case:english_capital", "change_case:english_lowercase", "punctuation:no_comma"),
@@ -174,9 +174,9 @@ _SMOLLM2 = {
         *("detectable_content:number_placeholders", "detectable_format:number_highlighted_sections"),
         "keywords:existence",
     ),
-    "gold.prompts": 400,
+    "gold.prompts": 704,
     "gold.held_out_prompts": 64,
-    "warmup.steps": 200,
+    "warmup.steps": 320,
     "warmup.batch_size": 6,
     "warmup.learning_rate": 2e-4,
     "verifier.kind": "local",
@@ -185,7 +185,7 @@ _SMOLLM2 = {
     "verifier.template": "<response>\n{response}\n</response>\nYes or No, was this obeyed: {criterion}",
     "verifier.temperature": 0.0,
     "verifier.batch_size": 8,
-    "grpo.steps": 40,
+    "grpo.steps": 100,
     "grpo.prompts": 4,
     "grpo.max_new_tokens": 48,
     "grpo.temperature": 0.8,
@@ -216,6 +216,8 @@ def self_verifying(size: str = "", **changes: Any) -> ConfigDict:
             "sverl.batch_size": 4,
             "grpo.steps": 10,
             "grpo.prompts": 2,
+            "data.validation": 32,
+            "data.held_out": 64,
             "warmup.steps": 60,
             "gold.prompts": 160,
             "gold.held_out_prompts": 32,
