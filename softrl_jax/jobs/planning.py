@@ -30,7 +30,7 @@ from softrl_jax.policy.streaming import Sizes
 from softrl_jax.runtime.accelerators import Accelerator
 from softrl_jax.runtime.compiling import Usage, usage_of
 from softrl_jax.runtime.mesh import Mesh, batch_sharding, batch_shards, weight_shardings
-from softrl_jax.sverl.terms import Contexts, TracedPenalty, Traces, VerifierLoss
+from softrl_jax.sverl.terms import Contexts, TracedPenalty, Traces, VerifierLoss, direct_passes
 from softrl_jax.training.grpo_terms import longest_grpo_term
 from softrl_jax.training.passes import Term, Updater, in_passes
 from softrl_jax.training.policy import training_memory
@@ -163,10 +163,8 @@ class Plan:
         count = work.verifier_batch
         question = work.prompt_tokens + work.new_tokens + _QUESTION
         if judge and count and judge.direct:  # Its two terms are of one size.
-            prompts = Prompts(np.ones((count, question), np.int32), np.ones((count, _ITEMS, _ITEM_TOKENS), np.int32))
-            passes = in_passes(
-                self.lm, Contexts(prompts, *[np.ones((count, _ITEMS), np.float32)] * 2), prompts.trunk_tokens
-            )
+            family = [[0] * question + [item] * _ITEM_TOKENS for item in range(_ITEMS)]
+            passes = direct_passes(self.lm, [family] * count, *[np.ones(count * _ITEMS)] * 2)
             yield Term(VerifierLoss(self.lm.model, (1, 2)), passes, name="the verifier's terms")
         elif judge and count:
             term = self._grpo_term(count, judge.votes, question, judge.max_new_tokens)
@@ -214,9 +212,8 @@ class Plan:
 
 def _tokens_in(batch: Any) -> int:
     """Of one pass, padding included."""
-    if isinstance(batch, Contexts):
-        return len(batch.prompts.trunk) * batch.prompts.trunk_tokens
-    return jax.eval_shape(lambda layout: layout.flat(), batch.sequences.layout).ids.size
+    layout = batch.layout if isinstance(batch, Contexts) else batch.sequences.layout
+    return jax.eval_shape(lambda own: own.flat(), layout).ids.size
 
 
 def _pages_before(sizes: Sizes, pages: int) -> int:

@@ -10,7 +10,6 @@ from softrl_jax.data.examples import Constraint
 from softrl_jax.models.decoder import Variables
 from softrl_jax.models.huggingface import Pretrained
 from softrl_jax.policy.language_model import LanguageModel
-from softrl_jax.policy.padding import NARROWEST
 from softrl_jax.runtime.mesh import build_sharded
 from softrl_jax.sverl.objective import mean_weights
 from softrl_jax.sverl.terms import VerifierLoss, direct_term
@@ -92,8 +91,7 @@ class Testbed:
         verdicts = Gold(cases, by_item(cases, chances, np.nan))
         verifier = LocalVerifier(PolicyJudge(template=words.QUESTION), lm, {})
         loss = VerifierLoss(lm.model, verifier.yes_no)
-        shape = (len(cases), words.MOST_CONSTRAINTS)
-        term = direct_term(loss, verifier, verdicts, mean_weights(item_mask(cases)), shape, NARROWEST)
+        term = direct_term(loss, verifier, verdicts, mean_weights(item_mask(cases)))
         return term._replace(name="verifier_loss")
 
 

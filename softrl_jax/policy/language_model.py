@@ -19,7 +19,7 @@ from softrl_jax.policy.budget import Budget
 from softrl_jax.policy.chat import Chat, Reply
 from softrl_jax.policy.decoding import Decoding
 from softrl_jax.policy.distribution import Sampling
-from softrl_jax.policy.padding import Ids, round_up
+from softrl_jax.policy.padding import Ids
 from softrl_jax.policy.sampler import Completions
 from softrl_jax.policy.schedule import Row
 from softrl_jax.policy.streaming import Sizes, Stream
@@ -56,10 +56,6 @@ class LanguageModel:
     def place[Batch](self, batch: Batch) -> Batch:
         """A pytree whose arrays have a first axis of trunks, on the devices."""
         return to_devices(batch, batch_sharding(self.mesh))
-
-    def rows_for(self, count: int) -> int:
-        """The batch size that holds `count` trunks on this mesh."""
-        return round_up(count, batch_shards(self.mesh))
 
     def require_fit(self, prompt_tokens: int, new_tokens: int, where: str) -> None:
         if prompt_tokens + new_tokens > (limit := self.model.config.max_length):

@@ -30,11 +30,6 @@ class Prompts(NamedTuple):
         """G rows for each of the left-padded prompts [B, P]. The last token is the stem that predicts the first."""
         return cls(ids[:, :-1], ids[:, None, -1:].repeat(group_size, 1))
 
-    @property
-    def trunk_tokens(self) -> int:
-        """In one trunk with its stems, padding included."""
-        return self.trunk.shape[1] + self.stems.shape[1] * self.stems.shape[2]
-
 
 class Completions[HostOrDevice: Array](NamedTuple):
     ids: HostOrDevice  # [B, G, T]: PAD after the first stop token.

@@ -151,9 +151,7 @@ def _in_chunks(x: jax.Array, shards: int, chunks: int) -> jax.Array:
     return x.reshape(shards, chunks, -1, *x.shape[2:]).swapaxes(0, 1)
 
 
-def yes_logits(model: Decoder, variables: Variables, prompts: Prompts, yes_no: tuple[int, int]) -> jax.Array:
-    """The log-odds [B, G] of Yes against No as the token after each stem."""
-    stem = prompts.stems.shape[-1]
-    hidden = model.hidden(variables, Tree.from_ids(*prompts))[0][:, stem - 1 :: stem]
-    logits = model.logits(variables, hidden, only=jnp.asarray(yes_no))
+def yes_logits(model: Decoder, variables: Variables, layout: Packed, yes_no: tuple[int, int]) -> jax.Array:
+    """The log-odds [S, M] of Yes against No as the token after each of the branches'."""
+    logits = model.logits(variables, model.hidden(variables, layout)[0], only=jnp.asarray(yes_no))
     return logits[..., 0] - logits[..., 1]

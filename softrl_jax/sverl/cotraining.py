@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from softrl_jax.objectives.checklist import Tally, at_least
-from softrl_jax.policy.padding import Ids, Widths, bucket, pad_left
+from softrl_jax.policy.padding import Ids, bucket, pad_left
 from softrl_jax.policy.sampler import Completions, Prompts
 from softrl_jax.policy.scoring import Sequences
 from softrl_jax.sverl import replay
@@ -18,7 +18,7 @@ from softrl_jax.sverl.terms import PartitionPenalty, TracedPenalty, Traces, Veri
 from softrl_jax.training.grpo_terms import grpo_term
 from softrl_jax.training.keys import step_seed
 from softrl_jax.training.learner import Learner
-from softrl_jax.training.passes import PassLoss, Term, in_passes
+from softrl_jax.training.passes import Term, in_passes
 from softrl_jax.verifiers.gold import Gold, balanced_weights
 from softrl_jax.verifiers.interface import Case, item_mask, item_weights
 from softrl_jax.verifiers.local_verifier import LocalVerifier
@@ -56,8 +56,7 @@ class CoTraining:
     settings: Stabilisers
     learner: Learner
     gold: Gold | None
-    longest_checklist: int
-    widths: Widths
+    question_tokens: int  # A reasoned verifier's questions are padded to at least this.
     seed: int
 
     def step(
@@ -120,7 +119,7 @@ class CoTraining:
 
     def _verifier_term(self, verifier: LocalVerifier, part: Weighted, rng: np.random.Generator) -> Term:
         if verifier.judge.direct:
-            return self._direct(VerifierLoss(verifier.lm.model, verifier.yes_no), verifier, part)
+            return direct_term(VerifierLoss(verifier.lm.model, verifier.yes_no), verifier, *part)
         fresh = self._traces(verifier, part, rng)
         learner = replace(self.learner, sampling=verifier.sampling, max_new_tokens=verifier.judge.max_new_tokens)
         learner = replace(learner, grpo=replace(learner.grpo, entropy_coef=None))  # The bonus is for responses alone.
@@ -130,18 +129,15 @@ class CoTraining:
         model = verifier.lm.model
         penalty = self.settings.penalty
         if verifier.judge.direct:
-            return self._direct(PartitionPenalty(model, verifier.yes_no, penalty), verifier, part)
+            return direct_term(PartitionPenalty(model, verifier.yes_no, penalty), verifier, *part)
         fresh = self._traces(verifier, part, rng)
         # Not in bins, as this loss compares the traces of a context with each other.
-        width = bucket(max(map(len, fresh.questions)), sum(self.widths))
+        width = bucket(max(map(len, fresh.questions)), self.question_tokens)
         prompts = Prompts.repeated(pad_left(fresh.questions, len(fresh.questions), width), verifier.judge.votes)
         sequences = Sequences.unpacked(prompts, fresh.traces.ids)
         weights = np.full(len(fresh.matches), part.weights.sum() / len(fresh.matches), np.float32)
         passes = in_passes(verifier.lm, Traces(sequences, fresh.matches, weights), width + fresh.traces.ids[0].size)
         return Term(TracedPenalty(model, verifier.sampling, penalty), passes)
-
-    def _direct(self, loss: PassLoss, verifier: LocalVerifier, part: Weighted) -> Term:
-        return direct_term(loss, verifier, *part, (self.settings.batch_size, self.longest_checklist), self.widths)
 
     def _traces(self, verifier: LocalVerifier, part: Weighted, rng: np.random.Generator) -> _FreshTraces:
         """J fresh traces on a batch of contexts drawn by weight. The votes would be biased: they chose the contexts."""

@@ -5,14 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from softrl_jax.data.splits import unencoded
 from softrl_jax.models.decoder import Variables
 from softrl_jax.rewards.base import AuditOptions, RewardState, Scorer, Scores, Setup
 from softrl_jax.rewards.checklist import ChecklistReward
 from softrl_jax.rewards.checklist_scorer import ChecklistScorer
 from softrl_jax.sverl.cotraining import CoTraining, Stabilisers
 from softrl_jax.sverl.monitor import CollapseMonitor
-from softrl_jax.sverl.terms import usual_widths
+from softrl_jax.sverl.terms import usual_length
 from softrl_jax.sverl.warmup import warmed_up
 from softrl_jax.training.evaluation import Evaluator
 from softrl_jax.training.policy import Policy
@@ -40,13 +39,11 @@ class SoftSverl(ChecklistReward):
         if gold and self.warmup.steps:
             policy.trainable = warmed_up(setup, judge, policy, self.warmup, gold, shared=True)
 
-        checklists = [len(self.case(x, "").items) for x in unencoded(setup.splits.training, setup.splits.held_out)]
         cotraining = CoTraining(
             settings=self.stabilisers,
             learner=training.grpo.learner(policy.lm.model, training.max_new_tokens),
             gold=gold,
-            longest_checklist=max(*checklists, gold.labels.shape[1] if gold else 0),
-            widths=usual_widths(verifier_for({}), gold),
+            question_tokens=usual_length(verifier_for({}), gold),
             seed=setup.seed,
         )
         votes = self.scorer(setup, verifier_for, parts.held_out)

@@ -1,5 +1,6 @@
 """The verifier's two terms of the joint objective, for a direct verifier and for a reasoned one."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -7,24 +8,27 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
+from softrl_jax.models.attention import Packed
 from softrl_jax.models.decoder import Decoder, Variables
 from softrl_jax.policy.distribution import Sampling
-from softrl_jax.policy.padding import NARROWEST, Widths, forked
-from softrl_jax.policy.sampler import Prompts
+from softrl_jax.policy.language_model import LanguageModel
+from softrl_jax.policy.question_bins import Family, in_question_bins
 from softrl_jax.policy.scoring import Sequences, log_probs, yes_logits
+from softrl_jax.runtime.mesh import batch_shards
 from softrl_jax.sverl import objective
 from softrl_jax.training.optimizer import Metrics
-from softrl_jax.training.passes import PassLoss, Term, in_passes
+from softrl_jax.training.passes import PassLoss, Term
 from softrl_jax.verifiers.gold import Gold
+from softrl_jax.verifiers.interface import item_mask
 from softrl_jax.verifiers.local_verifier import LocalVerifier
 
-WIDTH_SAMPLE = 128  # Gold cases that the usual widths are taken from.
+_LENGTH_SAMPLE = 128  # Gold cases that the usual length is taken from.
 
 
 class Contexts(NamedTuple):
-    prompts: Prompts  # N responses, K items each.
-    weights: Any  # [N, K]
-    labels: Any  # [N, K]: the true verdict, or in the partition the verdict that pays.
+    layout: Packed
+    weights: Any  # [S, M]: a context's at its last token, and 0 at the others.
+    labels: Any  # [S, M]: the true verdict, or in the partition the verdict that pays.
 
 
 class Traces(NamedTuple):
@@ -33,13 +37,9 @@ class Traces(NamedTuple):
     weights: Any  # [N]
 
 
-def usual_widths(verifier: LocalVerifier, gold: Gold | None) -> Widths:
-    """Widths that hold nearly every batch. A term compiles anew for each shape."""
-    if not gold:
-        return NARROWEST
-    sample = gold.cases[:WIDTH_SAMPLE]
-    trunk, stems = forked(verifier.contexts(sample), len(sample), gold.labels.shape[1])
-    return trunk.shape[-1], stems.shape[-1]
+def usual_length(verifier: LocalVerifier, gold: Gold | None) -> int:
+    """Tokens that hold nearly every question. A term compiles anew for each shape."""
+    return max(len(ids) for family in verifier.contexts(gold.cases[:_LENGTH_SAMPLE]) for ids in family) if gold else 1
 
 
 @struct.dataclass
@@ -50,7 +50,7 @@ class VerifierLoss(PassLoss):
     yes_no: tuple[int, int] = struct.field(pytree_node=False)
 
     def __call__(self, variables: Variables, batch: Contexts) -> tuple[jax.Array, Metrics]:
-        logits = yes_logits(self.model, variables, batch.prompts, self.yes_no)
+        logits = yes_logits(self.model, variables, batch.layout, self.yes_no)
         return objective.verifier_loss(logits, batch.labels, batch.weights), {}
 
 
@@ -63,7 +63,7 @@ class PartitionPenalty(PassLoss):
     penalty: str = struct.field(pytree_node=False)
 
     def __call__(self, variables: Variables, batch: Contexts) -> tuple[jax.Array, Metrics]:
-        logits = yes_logits(self.model, variables, batch.prompts, self.yes_no)
+        logits = yes_logits(self.model, variables, batch.layout, self.yes_no)
         return objective.partition_penalty(
             jnp.where(batch.labels > 0, logits, -logits), batch.weights, self.penalty
         ), {}
@@ -82,15 +82,16 @@ class TracedPenalty(PassLoss):
         return objective.traced_partition_penalty(totals, batch.pays, batch.weights, self.penalty), {}
 
 
-def direct_term(
-    loss: PassLoss, verifier: LocalVerifier, gold: Gold, weights: np.ndarray, shape: tuple[int, int], least: Widths
-) -> Term:
-    """A direct verifier's loss on labelled cases with weights [N, K], which are padded to `shape`."""
+def direct_term(loss: PassLoss, verifier: LocalVerifier, gold: Gold, weights: np.ndarray) -> Term:
+    """A direct verifier's loss on labelled cases with weights [N, K]."""
+    items = item_mask(gold.cases)
+    labels = np.nan_to_num(gold.labels)
+    return Term(loss, direct_passes(verifier.lm, verifier.contexts(gold.cases), weights[items], labels[items]))
 
-    def padded(values: np.ndarray) -> np.ndarray:
-        padding = [(0, wanted - size) for wanted, size in zip(shape, values.shape, strict=True)]
-        return np.pad(np.nan_to_num(values), padding).astype(np.float32)
 
-    prompts = forked(verifier.contexts(gold.cases), *shape, least)
-    batch = Contexts(prompts, padded(weights), padded(gold.labels))
-    return Term(loss, in_passes(verifier.lm, batch, prompts.trunk_tokens))
+def direct_passes(
+    lm: LanguageModel, families: Sequence[Family], weights: np.ndarray, labels: np.ndarray
+) -> list[Contexts]:
+    """With a weight and a label for each question, in order."""
+    passes = in_question_bins(lm.budget, families, batch_shards(lm.mesh), lm.budget.update_tokens, len(families))
+    return [Contexts(part.layout, part.arranged(weights), part.arranged(labels)) for part in passes]

@@ -15,7 +15,7 @@ from softrl_jax.policy.loading import language_model
 from softrl_jax.rewards.base import Scorer, Setup
 from softrl_jax.rewards.checklist import ChecklistReward
 from softrl_jax.runtime.digests import digest_of_files
-from softrl_jax.sverl.terms import VerifierLoss, direct_term, usual_widths
+from softrl_jax.sverl.terms import VerifierLoss, direct_term
 from softrl_jax.training import reuse
 from softrl_jax.training.batches import shuffled_batches
 from softrl_jax.training.keys import step_seed
@@ -97,11 +97,9 @@ class _WarmupBatches:
     ) -> None:
         self._verifier = verifier
         self._chat = model.lm.chat
-        self._settings = settings
         self._gold = gold
         self._shared = shared
         self._indices = shuffled_batches(len(gold.cases), settings.batch_size, step_seed(seed, "warmup"))
-        self._widths = usual_widths(verifier, gold)
 
     def at(self, step: int) -> list[Term]:
         verifier = self._verifier
@@ -114,8 +112,7 @@ class _WarmupBatches:
         shares = []
         terms = []
         if verifier.judge.direct:
-            shape = self._settings.batch_size, self._gold.labels.shape[1]
-            term = direct_term(VerifierLoss(lm.model, verifier.yes_no), verifier, batch, weights, shape, self._widths)
+            term = direct_term(VerifierLoss(lm.model, verifier.yes_no), verifier, batch, weights)
             terms.append(term._replace(name="verifier_loss"))
         else:  # Gold has no reasoning to imitate, so the target is the bare verdict.
             prompts = [ids for family in verifier.contexts(batch.cases) for ids in family]

@@ -7,7 +7,7 @@ from softrl_jax.tasks.instructions.rules import Rule
 
 WORDS = ("ant", "bat", "cat", "dog", "eel", "fox", "gnu", "hen", "jay", "owl", "pig", "ram")
 LONGEST = 6  # Words in a demonstration.
-MOST_CONSTRAINTS = 5
+_MOST_CONSTRAINTS = 5
 RULES: dict[str, Rule] = {
     "words:include": lambda text, word: word in text.split(),
     "words:avoid": lambda text, word: word not in text.split(),
@@ -25,7 +25,7 @@ def generate(count: int, seed: int, held_out: bool = False) -> list[tuple[str, t
     rng = random.Random(2 * seed + held_out)
     prompts = list[tuple[str, tuple[Constraint, ...]]]()
     while len(prompts) < count:
-        size = rng.randint(3, MOST_CONSTRAINTS)
+        size = rng.randint(3, _MOST_CONSTRAINTS)
         pairs = list(zip(rng.sample(_SLOTS, size), rng.sample(WORDS, size), strict=True))
         if (sum(VOCABULARY.index(verb) ** 2 * (WORDS.index(word) + 1) for verb, word in pairs) % 11 == 0) == held_out:
             constraints = tuple(Constraint(f"words:{verb}", {"word": word}, f"{verb} {word}") for verb, word in pairs)

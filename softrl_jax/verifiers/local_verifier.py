@@ -10,13 +10,15 @@ import numpy as np
 from scipy.special import expit
 
 from softrl_jax.errors import UserError
+from softrl_jax.models.attention import PAD
 from softrl_jax.models.decoder import Variables
 from softrl_jax.objectives.checklist import FAILED, INVALID
 from softrl_jax.policy.chat import Reply
 from softrl_jax.policy.distribution import Sampling
 from softrl_jax.policy.language_model import LanguageModel
-from softrl_jax.policy.padding import Ids, bucket, forked
-from softrl_jax.policy.sampler import Completions, Prompts
+from softrl_jax.policy.padding import Ids
+from softrl_jax.policy.question_bins import Family, in_question_bins
+from softrl_jax.policy.sampler import Completions
 from softrl_jax.policy.scoring import yes_logits
 from softrl_jax.runtime.mesh import batch_shards, to_host
 from softrl_jax.verifiers.interface import Case, Verdicts, by_item, from_votes, shown_reply
@@ -25,7 +27,6 @@ from softrl_jax.verifiers.templates import questions
 from softrl_jax.verifiers.verdicts import parse_verdict
 
 _yes_logits = jax.jit(yes_logits, static_argnums=(0, 3))
-Family = Sequence[Ids]  # The whole token ids of the question about each item of one case.
 
 
 class LocalVerifier:
@@ -48,10 +49,9 @@ class LocalVerifier:
             logging.getLogger(__name__).warning(
                 message, len(cases) - len(fitting), len(cases), self.lm.model.config.max_length
             )
-        by_length = sorted(fitting, key=lambda index: len(families[index][0]))
         if self.judge.direct:
-            return self._direct(cases, families, by_length, seed)
-        return self._reasoned(cases, families, by_length, seed)
+            return self._direct(cases, families, fitting, seed)
+        return self._reasoned(cases, families, sorted(fitting, key=lambda index: len(families[index][0])), seed)
 
     def contexts(self, cases: Sequence[Case]) -> list[Family]:
         """The questions of cases that are to be trained on, and so must fit."""
@@ -81,22 +81,10 @@ class LocalVerifier:
         """The verdict in each of a question's traces [J, T]."""
         return list(map(_verdict, self.lm.chat.replies(question, traces)))
 
-    def _direct(self, cases: Sequence[Case], families: Sequence[Family], order: list[int], seed: int) -> Verdicts:
-        sampler = self.lm.sampler
-        variables = self.lm.for_sampling(self.variables)
-        outputs = [
-            _yes_logits(sampler.model, variables, sampler.place(prompts), self.yes_no)
-            for prompts in self._batches(families, order)
-        ]
-        by_case = dict(zip(order, itertools.chain.from_iterable(to_host(outputs)), strict=False))
-        logits = np.array(
-            [
-                by_case[n][k] if n in by_case else np.nan
-                for n, family in enumerate(families)
-                for k in range(len(family))
-            ],
-            np.float32,
-        )
+    def _direct(self, cases: Sequence[Case], families: Sequence[Family], fitting: list[int], seed: int) -> Verdicts:
+        asked = np.isin(np.arange(len(families)), fitting).repeat(list(map(len, families)))
+        logits = np.full(len(asked), np.nan, np.float32)
+        logits[asked] = self._logits([families[index] for index in fitting])
         chance = expit(logits / self.judge.temperature) if self.judge.temperature else logits > 0
         draws = np.random.default_rng(seed).random((len(logits), self.judge.votes)) < chance[:, None]
         votes = np.where(np.isnan(logits)[:, None], FAILED, draws).astype(np.int8)
@@ -116,18 +104,20 @@ class LocalVerifier:
         texts = [[reply.text for reply in row] or [""] * repeats for row in replies]
         return from_votes(cases, votes, next(unread, None), texts)
 
-    def _batches(self, families: Sequence[Family], order: list[int]) -> list[Prompts]:
-        count = min(self.judge.batch_size, bucket(len(families), 1))
-        rows = max(map(len, families))
-        if order:
-            widest = forked([families[index] for index in order], len(order), rows)
-            fitting = self.lm.budget.forward_tokens // widest.trunk_tokens
-            count = min(count, max(fitting, 1) * batch_shards(self.lm.sampler.mesh))
-        count = self.lm.sampler.rows_for(count)
-        return [
-            forked([families[index] for index in order[start : start + count]], count, rows)
-            for start in range(0, len(order), count)
+    def _logits(self, families: Sequence[Family]) -> np.ndarray:
+        """The log-odds of Yes for each question, in order."""
+        sampler = self.lm.sampler
+        budget = self.lm.budget
+        variables = self.lm.for_sampling(self.variables)
+        sizes = batch_shards(sampler.mesh), budget.forward_tokens, self.judge.batch_size
+        outputs = [
+            (_yes_logits(sampler.model, variables, sampler.place(layout), self.yes_no), sources)
+            for layout, sources in in_question_bins(budget, families, *sizes)
         ]
+        logits = np.zeros(sum(map(len, families)), np.float32)
+        for found, sources in outputs:
+            logits[sources[sources != PAD]] = to_host(found)[sources != PAD]
+        return logits
 
     def _encode(self, cases: Sequence[Case]) -> list[Family]:
         texts = questions(self.judge.question, cases, self.lm.chat.special_tokens)

@@ -16,7 +16,7 @@ def step(monkeypatch, items, votes):
     """J_ver's and J_part's contexts, and the replay buffer, after votes on two responses."""
     cases = [Case("p", name, items) for name in ("fails", "passes")]
     gold = Gold([Case("g", "gold", (Item("a"),))], np.ones((1, 1)))
-    cotraining = CoTraining(Stabilisers(4.0, 0.04, "probability", 16, 0.75, 64, 0.8, 0.2), None, gold, 2, (2, 2), 0)
+    cotraining = CoTraining(Stabilisers(4.0, 0.04, "probability", 16, 0.75, 64, 0.8, 0.2), None, gold, 4, 0)
     for method in ("_verifier_term", "_partition_term"):
         monkeypatch.setattr(CoTraining, method, lambda self, verifier, part, rng: Term(None, [part]))
     (labelled, penalised), buffer, _ = cotraining.step(None, cases, tally(np.array(votes), Reduction()), {}, 0)
