@@ -62,7 +62,10 @@ def compare_runs(flags: argparse.Namespace) -> dict[str, Any]:
     """Returns the figures of our second run, which finds its programs cached."""
     with tempfile.TemporaryDirectory() as cache:
         arguments = flags.model, flags.prompts, cache, flags.run
-        cold, theirs, warm = (measure(x, flags, "benchmarks.whole_run", x, *arguments) for x in ("ours", "trl", "ours"))
+        cold = measure("ours", flags, "benchmarks.whole_run", "ours", *arguments)
+        tried = [measure("trl", flags, "benchmarks.whole_run", "trl", *arguments, dtype) for dtype in flags.dtypes]
+        warm = measure("ours", flags, "benchmarks.whole_run", "ours", *arguments)
+    theirs = min(filter(None, tried), key=lambda run: run["elapsed"], default={})
     print("| whole run | seconds | a step | tokens sampled | peak GB | TRL's time / this |\n|---|---|---|---|---|---|")
     for name, run in (("softrl-jax, with an empty cache", cold), ("softrl-jax, cached", warm), ("TRL", theirs)):
         if run:

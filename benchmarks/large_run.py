@@ -60,6 +60,7 @@ def main() -> None:
         parameters, cache_token = _apart(_write_inputs, Path(folder), flags.run)
         flags.model = f"{folder}/model"
         flags.prompts = f"{folder}/prompts.jsonl"
+        flags.dtypes = ["bfloat16"]
         ours = compare.compare_runs(flags)
     run = RUNS[flags.run]
     prompt_tokens = _SIZES[flags.run][1]

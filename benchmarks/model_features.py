@@ -104,6 +104,20 @@ def local_verification(folder: Path) -> Iterator[Figure]:
         yield figure
 
 
+def uneven_rubrics(folder: Path) -> Iterator[Figure]:
+    """16 responses, each with its own rubric. The medians are 256 tokens, and 10 criteria of 40. It has 5 layers."""
+    name = random_model(folder, 5)
+    verifier = LocalVerifier(local(name), *load_for_inference(name))
+    rng = np.random.default_rng(0)
+
+    def text(median: int) -> str:
+        return random_text(round(rng.lognormal(np.log(median), 0.6)), int(rng.integers(2**31)))
+
+    counts = rng.lognormal(np.log(10), 0.5, 16).round().astype(int)
+    cases = [Case(text(32), text(256), tuple(Item(text(40)) for _ in range(count))) for count in counts]
+    yield Figure(f"16 responses, {counts.sum()} criteria", seconds(functools.partial(verifier, cases, 0), 1, 1))
+
+
 class _Yes(BaseHTTPRequestHandler):
     server: YesJudge
     protocol_version = "HTTP/1.1"
@@ -172,4 +186,4 @@ def _noise(leaf: jax.Array) -> jax.Array:
     return jax.device_put(np.random.default_rng(0).random(leaf.shape, np.float32), leaf.sharding) if leaf.ndim else leaf
 
 
-ALL = grpo_step, generating, local_verification, remote_verification, loading_and_checkpoints
+ALL = grpo_step, generating, local_verification, uneven_rubrics, remote_verification, loading_and_checkpoints

@@ -22,6 +22,7 @@ Family = Sequence[Ids]  # The whole token ids of the question about each item of
 
 _USUAL_WIDTH = 64  # A row holds a few criteria, so that its gaps are small.
 _USUAL_TRUNK = 128
+_CPU_TOKENS = 6144  # A CPU is no faster on more, and the trunks of a small bin are closer in length.
 _SCORES_A_TOKEN = 1.5 * LONGEST_PLAIN  # The most that a bin of completions has, and so what the budget leaves room for.
 
 
@@ -45,9 +46,10 @@ def in_question_bins(
     trunk_lengths = list(map(len, trunks))
     checklists = list(map(sum, lengths))
     each = (sum(trunk_lengths) + sum(checklists)) / len(families)
+    tokens = min(bucket(math.ceil(each * math.ceil(min(at_once, len(families)) / shards))), most_tokens)
     shapes = _Shapes(
         budget=budget,
-        tokens=min(bucket(math.ceil(each * math.ceil(min(at_once, len(families)) / shards))), most_tokens),
+        tokens=min(tokens, _CPU_TOKENS) if budget.on_cpu else tokens,
         most_tokens=most_tokens,
         narrowest_trunk=min(bucket(max(trunk_lengths)), _USUAL_TRUNK),
         width=doubled_to(max(map(max, lengths)), min(bucket(max(checklists)), _USUAL_WIDTH)),
@@ -56,7 +58,7 @@ def in_question_bins(
     )
     firsts = np.array([0, *itertools.accumulate(map(len, families))])
     for bins in filled_bins(trunk_lengths, lengths, shards, shapes.next):
-        shape = _with_trunks_for(bins)
+        shape = shapes.of_filled(bins)
         yield joined([_laid_out(dataclasses.replace(own, shape=shape), families, trunks, firsts) for own in bins])
 
 
@@ -74,10 +76,10 @@ class _Shapes:
 
     def next(self, longest_trunk: int, tokens_left: int) -> BinShape:
         """With as many trunks as memory allows, since how many fill a bin depends on the checklists in it."""
-        trunk = doubled_to(longest_trunk, self.narrowest_trunk)
+        trunk = self._padded(longest_trunk, self.narrowest_trunk)
         # A longer checklist takes further trunks, and attention within each of those is repeated.
         held = min(self.longest_checklist, max(SPARE_ROWS * self.mean_checklist, trunk / 2))
-        rows = doubled_to(math.ceil(held / self.width), 1)
+        rows = self._padded(math.ceil(held / self.width), 1)
         fewest = fewest_tokens(trunk, self.width)
         tokens = tokens_for_the_rest(self.budget, max(self.tokens, fewest), tokens_left, fewest)
         trunks = tokens
@@ -86,13 +88,16 @@ class _Shapes:
             trunks = math.ceil(_SCORES_A_TOKEN * self.most_tokens / scores)
         return BinShape(tokens, trunks, trunk, rows, self.width)
 
+    def of_filled(self, bins: Sequence[Bin]) -> BinShape:
+        """With the trunks that they need. One that is partly empty gets a full one's, which spares a program."""
+        shape = bins[0].shape
+        of_a_full_bin = shape.tokens // (shape.trunk + shape.rows * shape.width)
+        needed = max(of_a_full_bin, *(len(own.groups) for own in bins))
+        return shape._replace(trunks=min(self._padded(needed, 1), shape.trunks))
 
-def _with_trunks_for(bins: Sequence[Bin]) -> BinShape:
-    """The shape of filled bins. One that is partly empty gets a full one's trunks, which spares a program."""
-    shape = bins[0].shape
-    of_a_full_bin = shape.tokens // (shape.trunk + shape.rows * shape.width)
-    needed = max(of_a_full_bin, *(len(own.groups) for own in bins))
-    return shape._replace(trunks=min(doubled_to(needed, 1), shape.trunks))
+    def _padded(self, size: int, smallest: int) -> int:
+        """Attention on padding costs a CPU more than further programs do, and an accelerator less."""
+        return bucket(size, smallest) if self.budget.on_cpu else doubled_to(size, smallest)
 
 
 def _shared_length(family: Family) -> int:

@@ -43,6 +43,7 @@ def test_each_question_is_laid_out_once(families, shards, most_tokens, at_once):
 
 def test_uneven_rubrics_take_few_shapes_and_little_padding(monkeypatch):
     monkeypatch.setattr(Budget, "repays_a_program", lambda *_: True)
+    monkeypatch.setattr(Budget, "on_cpu", False)
     rng, layouts = np.random.default_rng(0), []
     for _ in range(10):
         rubrics = [rng.lognormal(3.7, 0.6, round(rng.lognormal(2.3, 0.5))).astype(int) + 1 for _ in range(64)]
