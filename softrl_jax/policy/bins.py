@@ -18,6 +18,7 @@ from softrl_jax.runtime.mesh import batch_shards
 _USUAL_WIDTH = 256  # Rows are this wide, or as wide as the limit if that is less, until a completion is longer.
 _NARROWEST_TRUNK = 16
 _LONGEST_DOUBLED = 512
+_LEAST_OF_A_BUCKET = 2 / 3  # Of its size, that the shortest length in it has.
 
 
 class Pass(NamedTuple):
@@ -69,7 +70,10 @@ class Shapes:
         tokens = min(max(self.budget.update_tokens, fewest), most_tokens)
         tokens = tokens_for_the_rest(self.budget, tokens, tokens_left, fewest)
         each = rows * width + trunk / 2 / trunks_a_group  # A prompt is at least half as long as its trunk.
-        return BinShape(tokens, min(max(round(SPARE_ROWS * tokens / each), 1), most_trunks), trunk, rows, width)
+        trunks = min(max(round(SPARE_ROWS * tokens / each), 1), most_trunks)
+        if trunk > _LONGEST_DOUBLED:  # An empty trunk costs as much attention as a full one.
+            trunks = min(trunks, int(tokens / (_LEAST_OF_A_BUCKET * trunk)) * trunks_a_group)
+        return BinShape(min(tokens, trunks * (trunk + rows * width)), trunks, trunk, rows, width)
 
 
 def _padded_length(length: int, shortest: int) -> int:

@@ -48,3 +48,10 @@ def test_varied_batches_take_few_shapes_and_little_padding(monkeypatch):
     passes = [part.sequences.layout for _ in range(30) for part in in_bins(budget, *batch(rng, 8, 8, 200, 256))]
     assert len({str(jax.tree.map(np.shape, layout)) for layout in passes}) <= 5
     assert np.concatenate([layout.first.segments[0] for layout in passes]).mean() > 0.85
+
+
+def test_a_long_prompt_has_no_empty_trunk_beside_it():
+    prompts, completions = [[1] * 8000] * 2, np.ones((2, 8, 16), np.int32)
+    passes = in_bins(language_model_of(MODEL, None, 8192).budget, prompts, completions)
+    assert [part.sequences.layout.tree.trunk.ids.shape for part in passes] == [(1, 8192)] * 2
+    assert [part.sequences.layout.places.size for part in passes] == [8192 + 8 * 16] * 2
