@@ -35,6 +35,8 @@ WORKLOADS = {
     "smol_groups_of_4": Workload(_SMOL, 4, (96, 96), 64, group_size=4),
     # Geometric lengths with a mean of 80, so that about half of the steps have a completion at the limit.
     "smol_varied": Workload(_SMOL, 2, (32, 32), 256, stop_ids=614),
+    # As in multiple choice: a mean of 5 tokens, far below the limit.
+    "smol_short": Workload(_SMOL, 4, (200, 500), 256, stop_ids=9830),
     # These are sized for an 80 GB accelerator.
     "zebra_large": Workload(_GPT2, 512, (60, 140), 27),
     "smol_large": Workload(_SMOL, 32, (96, 96), 64),

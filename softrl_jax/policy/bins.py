@@ -38,7 +38,8 @@ def in_bins(budget: Budget, prompts: Sequence[Ids], completions: np.ndarray, lea
     lengths = (completions != PAD).sum(-1)
     shards = batch_shards(budget.mesh)
     groups, group_size, limit = completions.shape
-    shapes = Shapes(budget, groups, group_size, limit, int(lengths.max()), shards * least_passes)
+    fullest = int(lengths.sum(-1).max())
+    shapes = Shapes(budget, groups, group_size, limit, int(lengths.max()), fullest, shards * least_passes)
     trunks = [prompt[:-1] for prompt in prompts]  # A prompt's last token starts each of its branches.
     last_ids = np.array([prompt[-1] for prompt in prompts], np.int32)
     return [
@@ -56,14 +57,17 @@ class Shapes:
     group_size: int
     limit: int
     longest: int  # Of the completions.
+    fullest: int  # The most tokens that one group's completions have together.
     least_bins: int
 
     def next(self, longest_trunk: int, tokens_left: int) -> BinShape:
         width = min(_padded_length(self.longest, _USUAL_WIDTH), self.limit)
         trunk = _padded_length(longest_trunk, doubled_to(min(width, _USUAL_WIDTH) // 2, _NARROWEST_TRUNK))
+        # Short completions share rows, all but one of which end up more than half full.
+        rows_a_group = min(doubled_to(math.ceil(2 * self.fullest / width), 1), self.group_size)
         # Enough rows that attention within the trunk, which is repeated for them, is a small part.
-        rows = min(doubled_to(math.ceil(2 * trunk / width), 1), self.group_size)
-        trunks_a_group = math.ceil(self.group_size / rows)
+        rows = min(doubled_to(math.ceil(2 * trunk / width), 1), rows_a_group)
+        trunks_a_group = math.ceil(rows_a_group / rows)
         most_trunks = math.ceil(self.groups * trunks_a_group / self.least_bins)
         most_tokens = most_trunks * rows * width + math.ceil(most_trunks / trunks_a_group) * trunk
         fewest = fewest_tokens(trunk, width)

@@ -55,3 +55,9 @@ def test_a_long_prompt_has_no_empty_trunk_beside_it():
     passes = in_bins(language_model_of(MODEL, None, 8192).budget, prompts, completions)
     assert [part.sequences.layout.tree.trunk.ids.shape for part in passes] == [(1, 8192)] * 2
     assert [part.sequences.layout.places.size for part in passes] == [8192 + 8 * 16] * 2
+
+
+def test_short_answers_share_a_row_however_high_their_limit():
+    completions = np.where(np.arange(1024) < 5, np.ones((4, 8, 1), np.int32), PAD)
+    (only,) = in_bins(language_model_of(MODEL, None, 8192).budget, [[1] * 500] * 4, completions)
+    assert only.sequences.layout.tree.branches.ids.shape == (4, 1, 256)
