@@ -15,9 +15,10 @@ from softrl_jax.models.attention import Tree
 from softrl_jax.objectives.checklist import FAILED, INVALID, NO, YES, Reduction
 from softrl_jax.policy.loading import load_for_inference
 from softrl_jax.policy.padding import pad_left
+from softrl_jax.sverl.terms import VerifierLoss, direct_term
 from softrl_jax.verifiers import audit, local, theory
 from softrl_jax.verifiers.gold import Gold
-from softrl_jax.verifiers.interface import Case, from_votes, with_flips
+from softrl_jax.verifiers.interface import Case, by_item, from_votes, with_flips
 from softrl_jax.verifiers.local_verifier import LocalVerifier
 from softrl_jax.verifiers.templates import TEMPLATES, questions
 from softrl_jax.verifiers.writer import written_items
@@ -64,6 +65,21 @@ def test_shared_verification_equals_one_pass_an_item_and_votes_are_draws_from_it
     assert real.sum(-1).tolist() == [3, 1, 2] and (votes[~real] == INVALID).all() and probability[real].std() > 0.02
     np.testing.assert_allclose(probability[real], expit(logits[:, 0] - logits[:, 1]), atol=1e-5)
     np.testing.assert_allclose(votes[real].mean(-1), probability[real], atol=0.08)
+
+
+def test_the_verifiers_loss_weighs_each_item_as_it_was_judged_however_many_passes_it_takes(verifier):
+    budget = verifier.lm.budget
+    budget = dataclasses.replace(budget, memory=dataclasses.replace(budget.memory, token_budget=8))
+    tight = LocalVerifier(verifier.judge, dataclasses.replace(verifier.lm, budget=budget), verifier.variables)
+    cases = CASES * 3
+    rng = np.random.default_rng(0)
+    labels, weights = (by_item(cases, rng.random(18), np.nan) for _ in range(2))
+    term = direct_term(VerifierLoss(tight.lm.model, tight.yes_no), tight, Gold(cases, labels), weights)
+    loss = jax.jit(VerifierLoss.__call__)
+    found = sum(loss(term.loss, tight.variables, part)[0] for part in term.passes)
+    yes = verifier(cases, 0).probability
+    assert len(term.passes) > 2
+    assert found == pytest.approx(-np.nansum(weights * (labels * np.log(yes) + (1 - labels) * np.log1p(-yes))), 1e-4)
 
 
 def test_reasoned_votes_are_each_items_own_traces(verifier, monkeypatch):
