@@ -89,7 +89,7 @@ def _laid_out(own: Bin, trunks: Sequence[Ids], last_ids: np.ndarray, completions
     """As a pass for one shard."""
     shape = own.shape
     group_size = completions.shape[1]
-    targets = np.full((1, shape.branch_tokens), PAD, np.int32)
+    targets = np.full((1, shape.first_tokens), PAD, np.int32)
     slots = np.full((shape.trunks, group_size, shape.width), PAD, np.int32)
     sources = np.full((shape.trunks, group_size), PAD, np.int32)
 

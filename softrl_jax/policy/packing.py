@@ -30,7 +30,7 @@ class BinShape(NamedTuple):
     width: int  # T
 
     @property
-    def branch_tokens(self) -> int:
+    def first_tokens(self) -> int:
         """M: the most of the N tokens that can be in branches."""
         return min(self.tokens, self.trunks * self.rows * self.width)
 
@@ -123,7 +123,7 @@ class Bin:
             Span(*(x[:, shape.trunk :].reshape(-1, shape.rows, shape.width) for x in spread)),
         )
         flat = np.stack([ids, positions, ids != PAD], dtype=np.int32)[:, None]
-        first = shape.branch_tokens
+        first = shape.first_tokens
         return Packed(Span(*flat[..., :first]), Span(*flat[..., first:]), tree, tokens_at, places[None])
 
 

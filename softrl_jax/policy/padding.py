@@ -9,11 +9,11 @@ from softrl_jax.models.attention import PAD
 Ids = Sequence[int]
 
 
-def bucket(size: int, smallest: int = 16, per_doubling: int = 2) -> int:
+def bucket(size: int, smallest: int = 16) -> int:
     """The next of ..., 16, 24, 32, 48, 64, ..."""
     wanted = max(size, smallest)
     next_power_of_two = 1 << (wanted - 1).bit_length()
-    spacing = max(next_power_of_two // (2 * per_doubling), 1)
+    spacing = max(next_power_of_two // 4, 1)
     return round_up(wanted, spacing)
 
 

@@ -113,7 +113,7 @@ def _laid_out(own: Bin, families: Sequence[Family], trunks: Sequence[Ids], first
     """As a pass for one shard. `firsts` has the place of each family's first question."""
     branches = [families[x.group][x.member][len(trunks[x.group]) :] for x in own.branches]
     ids = np.fromiter(itertools.chain.from_iterable(branches), np.int32)
-    sources = np.full((1, own.shape.branch_tokens), PAD, np.int32)
+    sources = np.full((1, own.shape.first_tokens), PAD, np.int32)
     ends = np.cumsum([x.length for x in own.branches], dtype=int)
     sources[0, ends - 1] = [firsts[x.group] + x.member for x in own.branches]
     return QuestionPass(own.layout(trunks, own.branch_tokens(), ids), sources)

@@ -12,7 +12,7 @@ from softrl_jax.objectives.checklist import at_least
 def verifier_loss(yes_logits: jax.Array, labels: jax.Array, weights: jax.Array) -> jax.Array:
     """−J_ver for a direct verifier: −Σ weights · log P(label).
 
-    All are [N, K]. The logits are log-odds of Yes, and a label is 1, 0, or the chance that it is Yes.
+    All have one shape. The logits are log-odds of Yes, and a label is 1, 0, or the chance that it is Yes.
     """
     return (weights * optax.sigmoid_binary_cross_entropy(yes_logits, labels)).sum()
 
