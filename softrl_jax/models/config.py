@@ -61,6 +61,9 @@ class ModelConfig:
         """The distinct layers."""
         return tuple(dict.fromkeys(self.layers))
 
+    def first_layers(self, count: int) -> ModelConfig:
+        return dataclasses.replace(self, layers=self.layers[:count])
+
 
 def gpt2(vocab_size: int, layers: int, width: int, heads: int, max_length: int, **changes: Any) -> ModelConfig:
     """GPT-2's architecture at a given size."""

@@ -96,13 +96,16 @@ def _with_training(reward: Reward, config: ConfigDict) -> Reward:
     fields = {field.name: getattr(reward, field.name) for field in dataclasses.fields(reward)}
     labels = (getattr(judge, "gold", None), reward.gold, rule_labels(config.gold))
     fields["gold"] = next(source for source in labels if source is not None)
+    depth = config.warmup.depth if warmup.steps else 0  # A model that is cut short must be trained to be of use.
+    if depth and (isinstance(judge, PolicyJudge) or config.warmup.shared):
+        raise UserError("warmup.depth must be 0 where the policy shares the verifier's weights")
     if isinstance(judge, PolicyJudge):
         min_recall = config.monitor.min_recall if config.monitor.enabled else None
         return SoftSverl(**fields, stabilisers=_stabilisers(config.sverl, judge), warmup=warmup, min_recall=min_recall)
     if isinstance(judge, LocalJudge) and judge.model and config.warmup.shared:
         raise UserError("verifier.model must be empty where the verifier is the policy")
     if isinstance(judge, LocalJudge) and (warmup.steps or not judge.model):
-        return WarmedUpChecklist(**fields, warmup=warmup, shared=config.warmup.shared)
+        return WarmedUpChecklist(**fields, warmup=warmup, shared=config.warmup.shared, depth=depth)
     if isinstance(judge, RemoteJudge) and warmup.steps and config.recipe == "instruct":
         raise UserError("only a local or self verifier can be warmed up; set warmup.steps to 0")
     return reward

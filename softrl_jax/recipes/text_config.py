@@ -44,7 +44,13 @@ def _text(recipe: str) -> dict[str, Any]:
 def _verifier_training() -> dict[str, Any]:
     return {
         "gold": {"prompts": 2048, "held_out_prompts": 128, "samples": 2, "edit_share": 0.5},
-        "warmup": {"steps": 0, "batch_size": 32, "shared": False, **settings.optimizer(1e-5, warmup_steps=10)},
+        "warmup": {
+            "steps": 0,
+            "batch_size": 32,
+            "shared": False,
+            "depth": 0,
+            **settings.optimizer(1e-5, warmup_steps=10),
+        },
         "sverl": {
             "verifier_weight": 4.0,
             "partition_weight": 0.04,
@@ -177,6 +183,7 @@ _SMOLLM2 = {
     "gold.prompts": 704,
     "gold.held_out_prompts": 64,
     "warmup.steps": 320,
+    "warmup.depth": 8,
     "warmup.batch_size": 6,
     "warmup.learning_rate": 2e-4,
     "verifier.kind": "local",
@@ -219,6 +226,7 @@ def self_verifying(size: str = "", **changes: Any) -> ConfigDict:
             "data.validation": 32,
             "data.held_out": 64,
             "warmup.steps": 60,
+            "warmup.depth": 0,
             "gold.prompts": 160,
             "gold.held_out_prompts": 32,
         },

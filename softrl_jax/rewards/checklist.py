@@ -103,9 +103,11 @@ class ChecklistReward(Reward):
         return digest_of_checklists(splits, self._items, *files)
 
     def local_parameters(self, policy: ModelConfig) -> int:
-        if not isinstance(self.judge, LocalJudge):
-            return 0
-        return parameters(translate(read_config(self.judge.model)) if self.judge.model else policy)
+        return parameters(self.local_architecture(policy)) if isinstance(self.judge, LocalJudge) else 0
+
+    def local_architecture(self, policy: ModelConfig) -> ModelConfig:
+        assert isinstance(self.judge, LocalJudge)
+        return translate(read_config(self.judge.model)) if self.judge.model else policy
 
     @property
     def reads(self) -> Sequence[str | Path]:

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from softrl_jax.errors import UserError
+from softrl_jax.models.config import ModelConfig
 from softrl_jax.models.decoder import Variables
 from softrl_jax.models.huggingface import Pretrained
 from softrl_jax.models.sizes import parameters
@@ -36,6 +38,13 @@ class WarmedUpChecklist(ChecklistReward):
 
     warmup: SupervisedSettings
     shared: bool = False  # The policy starts from the warmed-up weights too.
+    depth: int = 0  # The verifier keeps only so many of the model's first layers. With 0, it keeps all.
+
+    def local_architecture(self, policy: ModelConfig) -> ModelConfig:
+        whole = super().local_architecture(policy)
+        if self.depth > len(whole.layers):
+            raise UserError(f"warmup.depth is {self.depth}, but the verifier's model has {len(whole.layers)} layers")
+        return whole.first_layers(self.depth) if self.depth else whole
 
     def start(self, setup: Setup) -> Scorer:
         judge = self.judge
@@ -46,6 +55,8 @@ class WarmedUpChecklist(ChecklistReward):
             model = _own_model(judge.model, setup)
         elif not self.shared:
             model = dataclasses.replace(model, trainable=jax.tree.map(jnp.copy, model.trainable))
+        if self.depth:
+            model = model.first_layers(self.depth)
         if (gold := self.as_judged(parts.training)) and self.warmup.steps:
             model.trainable = warmed_up(setup, judge, model, self.warmup, gold, self.shared)
         verifier = LocalVerifier(judge, model.lm, model.frozen | narrowed(model.lm.model, model.trainable))

@@ -51,6 +51,7 @@ CHANGES = (
     Change(2, _TEXT, "model.export_dtype", "float32"),
     Change(2, _TEXT, "data.validation", 0),
     Change(2, _TEXT, "data.exclude_held_out", False),
+    Change(2, _TEXT, "warmup.depth", 0),
     Change(2, ("instruct",), "verifier.server.extra_body", "{}"),
     Change(2, ("instruct",), "verifier.server.limits.budget_requests", -1),
     Change(2, ("instruct",), "verifier.server.limits.budget_tokens", -1),
@@ -79,6 +80,7 @@ CHANGED_DEFAULTS: dict[str, list[tuple[Any, Any]]] = {
     "gold.prompts": [(384, 704)],
     "gold.held_out_prompts": [(96, 64)],
     "warmup.steps": [(160, 320)],
+    "warmup.depth": [(0, 8)],
     "evaluation.max_new_tokens": [(64, 512)],
     "model.export_dtype": [("float32", "")],
     "puzzles.tie_break": [("cell", "clue")],
@@ -135,7 +137,9 @@ def _upgraded_config(config: dict[str, Any], version: int) -> dict[str, Any]:
         return config | {"base": _upgraded_config(config["base"], version)}
     flat = flatten_dict(config, sep=".")
     for change in CHANGES:
-        if change.version > version and config.get("recipe") in change.recipes:
+        section, dot, _ = change.key.partition(".")
+        in_use = not dot or section in config  # A run of `train` has some sections only if it trains a verifier.
+        if change.version > version and config.get("recipe") in change.recipes and in_use:
             flat[change.key] = flat.pop(change.renamed_from, change.old)
     return unflatten_dict(flat, sep=".")
 

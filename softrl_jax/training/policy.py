@@ -1,8 +1,9 @@
 """The model that a text job trains: which of its weights change, and which stay."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from softrl_jax.models import lora
@@ -13,6 +14,7 @@ from softrl_jax.policy.budget import Memory
 from softrl_jax.policy.language_model import LanguageModel
 from softrl_jax.runtime.accelerators import Accelerator
 from softrl_jax.runtime.mesh import Mesh, build_sharded
+from softrl_jax.runtime.weights import is_stacked
 from softrl_jax.training.keys import step_key
 from softrl_jax.training.settings import Compute
 
@@ -48,6 +50,17 @@ class Policy:
     def variables(self, trainable: Variables | None = None) -> Variables:
         """All the weights, ready to sample with."""
         return self.lm.for_sampling(self.frozen | (self.trainable if trainable is None else trainable))
+
+    def first_layers(self, count: int) -> Policy:
+        """Without its later layers. The arrays outside the layers, such as the embedding, are shared and not copied."""
+        model = self.lm.model.clone(config=self.lm.model.config.first_layers(count))
+        lm = replace(self.lm, model=model, budget=replace(self.lm.budget, model=model))
+
+        def kept(path: jax.tree_util.KeyPath, leaf: jax.Array) -> jax.Array:
+            return leaf[:count] if is_stacked(path) else leaf
+
+        frozen, trainable = jax.tree.map_with_path(kept, (self.frozen, self.trainable))
+        return replace(self, lm=lm, frozen=frozen, trainable=trainable, origin=(self.origin, count))
 
 
 def training_memory(
