@@ -19,6 +19,7 @@ from softrl_jax.models.stored_adapter import StoredAdapter
 from softrl_jax.recipes import instruct, puzzles, sections, settings, text
 from softrl_jax.runtime.accelerators import Accelerator
 from softrl_jax.runtime.mesh import AXES, Mesh, batch_shards, mesh_shape
+from softrl_jax.sverl.warmup import verifier_architecture
 from softrl_jax.verifiers.judges import PolicyJudge
 
 
@@ -41,7 +42,8 @@ def plan(config: ConfigDict, devices: int | list[jax.Device], accelerator: Accel
     workload = Workload(modules.architecture, compute, grpo, prompt_tokens, config.grpo.max_new_tokens, adapter)
     section = config.verifier
     if section.kind == "local":
-        verifier = _modules(config, section.model or config.model.name).architecture
+        whole = _modules(config, section.model or config.model.name).architecture
+        verifier = verifier_architecture(whole, text.verifier_depth(config.warmup))
         workload = dataclasses.replace(workload, verifier_parameters=parameters(verifier))
     if section.kind == "self" and isinstance(judge := instruct.judge(section), PolicyJudge):
         learns = config.sverl.verifier_weight or config.sverl.partition_weight

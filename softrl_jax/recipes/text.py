@@ -87,6 +87,11 @@ def rule_labels(section: ConfigDict) -> RuleLabels:
     return RuleLabels(section.prompts, section.held_out_prompts, section.samples, section.edit_share)
 
 
+def verifier_depth(section: ConfigDict) -> int:
+    """With no warm-up a verifier keeps all its layers, as only training makes a part of them useful."""
+    return section.depth if section.steps else 0
+
+
 def _with_training(reward: Reward, config: ConfigDict) -> Reward:
     """A checklist whose verifier is to be trained becomes the reward that trains it."""
     if not isinstance(reward, ChecklistReward) or "warmup" not in config:
@@ -96,7 +101,7 @@ def _with_training(reward: Reward, config: ConfigDict) -> Reward:
     fields = {field.name: getattr(reward, field.name) for field in dataclasses.fields(reward)}
     labels = (getattr(judge, "gold", None), reward.gold, rule_labels(config.gold))
     fields["gold"] = next(source for source in labels if source is not None)
-    depth = config.warmup.depth if warmup.steps else 0  # A model that is cut short must be trained to be of use.
+    depth = verifier_depth(config.warmup)
     if depth and (isinstance(judge, PolicyJudge) or config.warmup.shared):
         raise UserError("warmup.depth must be 0 where the policy shares the verifier's weights")
     if isinstance(judge, PolicyJudge):

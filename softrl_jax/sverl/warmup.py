@@ -41,10 +41,7 @@ class WarmedUpChecklist(ChecklistReward):
     depth: int = 0  # The verifier keeps only so many of the model's first layers. With 0, it keeps all.
 
     def local_architecture(self, policy: ModelConfig) -> ModelConfig:
-        whole = super().local_architecture(policy)
-        if self.depth > len(whole.layers):
-            raise UserError(f"warmup.depth is {self.depth}, but the verifier's model has {len(whole.layers)} layers")
-        return whole.first_layers(self.depth) if self.depth else whole
+        return verifier_architecture(super().local_architecture(policy), self.depth)
 
     def start(self, setup: Setup) -> Scorer:
         judge = self.judge
@@ -61,6 +58,12 @@ class WarmedUpChecklist(ChecklistReward):
             model.trainable = warmed_up(setup, judge, model, self.warmup, gold, self.shared)
         verifier = LocalVerifier(judge, model.lm, model.frozen | narrowed(model.lm.model, model.trainable))
         return self.scorer(setup, lambda variables: verifier, parts.held_out)
+
+
+def verifier_architecture(whole: ModelConfig, depth: int) -> ModelConfig:
+    if depth > len(whole.layers):
+        raise UserError(f"warmup.depth is {depth}, but the verifier's model has {len(whole.layers)} layers")
+    return whole.first_layers(depth) if depth else whole
 
 
 def _own_model(name: str, setup: Setup) -> Policy:

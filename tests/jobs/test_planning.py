@@ -86,6 +86,16 @@ def test_blockwise_attention_stands_in_where_the_compiler_refuses_cudnn(command,
         command(*flags)
 
 
+def test_a_plan_counts_only_the_layers_that_a_verifier_keeps():
+    def counted(changes):
+        config = cli.load_config("soft_rlvr:small", changes)[0]
+        return plan(config, 1, accelerators.this_machine(), 16).workload.verifier_parameters
+
+    whole = counted({"testbed.layers": "3"})
+    assert counted({"testbed.layers": "3", "warmup.depth": "1"}) == counted({"testbed.layers": "1"}) < whole
+    assert counted({"testbed.layers": "3", "warmup.depth": "1", "warmup.steps": "0"}) == whole
+
+
 SHARDED = """
 import jax
 from softrl_jax import cli
