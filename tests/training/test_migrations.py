@@ -95,6 +95,14 @@ def test_every_key_that_was_added_has_a_migration(folder, defaults):
     assert upgraded.keys() == settings.flatten(defaults()).keys()
 
 
+def test_a_key_is_added_only_to_a_section_that_the_run_has():
+    def upgraded(**sections):
+        return migrations.upgraded_record({"format_version": 1, "config": {"recipe": "rewards", **sections}})["config"]
+
+    assert upgraded(warmup={"steps": 2})["warmup"] == {"steps": 2, "depth": 0}
+    assert "warmup" not in upgraded()
+
+
 def stored_by_that_version(folder, config):
     (folder / "checkpoints").mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps({"format_version": 1, "config": config}))
